@@ -1,0 +1,59 @@
+"""Argument checks. Each error gives the rule, then what was received."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+
+def rejection(name: str, rule: str, value: object) -> str:
+    return f"`{name}` must be {rule}. Received: {name}={value!r}"
+
+
+def integer(name: str, value: Any, minimum: int) -> int:
+    message = rejection(name, f"an integer of at least {minimum}", value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(message)
+    if int(value) < minimum:
+        raise ValueError(message)
+    return int(value)
+
+
+def integer_or(name: str, value: Any, word: str, minimum: int) -> int | str:
+    """An integer, or one special word such as "auto"."""
+    if isinstance(value, str) and value == word:
+        return word
+    try:
+        return integer(name, value, minimum)
+    except (TypeError, ValueError) as error:
+        kind = ValueError if isinstance(value, str) else type(error)
+        raise kind(
+            rejection(name, f"{word!r} or an integer of at least {minimum}", value)
+        ) from None
+
+
+def number(name: str, value: Any, maximum: float = math.inf) -> float:
+    """A finite number above 0."""
+    limit = "" if maximum == math.inf else f" and at most {maximum:g}"
+    message = rejection(name, f"a finite number above 0{limit}", value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(message)
+    if not (0 < float(value) <= maximum and math.isfinite(value)):
+        raise ValueError(message)
+    return float(value)
+
+
+def choice(name: str, value: T, options: Sequence[T]) -> T:
+    if not isinstance(value, str | numbers.Integral) or value not in options:
+        raise ValueError(rejection(name, "one of " + ", ".join(map(repr, options)), value))
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(rejection(name, "True or False", value))
+    return bool(value)

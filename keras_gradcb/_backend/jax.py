@@ -1,0 +1,121 @@
+"""JAX's arrays."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from keras_gradcb._backend import jax_steps
+from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Tensor
+from keras_gradcb._backend.watcher import Watcher
+
+
+class _RefCell(Cell):
+    def __init__(self, trace: Any, like: Tensor) -> None:
+        with jax.extend.core.set_current_trace(trace):
+            self._ref = jax.new_ref(jnp.zeros(like.shape, like.dtype))
+
+    def read(self) -> Tensor:
+        return self._ref[...]
+
+    def write(self, value: Tensor) -> None:
+        self._ref[...] = value
+
+
+class JaxBackend(Backend):
+    xp = jnp
+    replays_alone = False
+
+    def scope(self) -> Any:
+        with jax.extend.core.take_current_trace() as trace:
+            return trace
+
+    def nested_cell(self, outer_scope: Any, like: Tensor) -> Cell:
+        return _RefCell(outer_scope, like)
+
+    def cond(self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return jax_steps.cond(condition, then, otherwise)
+
+    def as_gradient(self, value: Any) -> Tensor:
+        if isinstance(value, keras.Variable):
+            value = value.value
+        value = value.todense() if hasattr(value, "todense") else jnp.asarray(value)
+        return value if value.dtype == jnp.float64 else value.astype(jnp.float32)
+
+    def times(self, gradient: Tensor, factor: Any) -> Tensor:
+        return gradient * jnp.asarray(factor, gradient.dtype)
+
+    def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        return [jnp.sum(jnp.square(gradient)) for gradient in gradients]
+
+    def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [jnp.where(jnp.isfinite(tensor).all(), 0.0, jnp.nan) for tensor in tensors]
+
+    def join(self, parts: Sequence[Any]) -> Tensor:
+        wide = any(getattr(part, "dtype", None) == jnp.float64 for part in parts)
+        dtype = jnp.float64 if wide else jnp.float32
+        return jnp.concatenate([jnp.asarray(p, dtype).reshape(-1) for p in parts or [()]])
+
+    def make_runner(self, watcher: Watcher) -> Callable[..., Group]:
+        return functools.partial(jax_steps.JaxGroup, jax_steps.Runner(watcher))
+
+    def make_rehearsal(
+        self, watcher: Watcher, batch: Any, compiled: bool
+    ) -> Callable[[Any, np.ndarray], Outcome]:
+        return jax_steps.make_rehearsal(watcher, batch, compiled)
+
+    def batches(self, adapter: Any) -> Iterable[Any]:
+        return (jax.tree.map(jax.device_put, batch) for batch in adapter.get_jax_iterator())
+
+    def compile(
+        self, function: Callable[..., Any], reads: Sequence[Any] = ()
+    ) -> Callable[..., Any]:
+        @jax.jit
+        def pure(values: list[Tensor], *args: Any) -> Any:
+            with keras.StatelessScope(list(zip(reads, values, strict=True))):
+                return function(*args)
+
+        return lambda *args: pure([variable.value for variable in reads], *args)
+
+    def is_tracing(self) -> bool:
+        here = self.scope()
+        with jax.ensure_compile_time_eval(), jax.core.eval_context():
+            return here is not self.scope()
+
+    def sync(self, model: Any) -> None:
+        jax_steps.sync(model)
+
+    def copy(self, variable: Any) -> Tensor:
+        # The next step takes over the variable's own buffer.
+        return jnp.copy(variable.value)
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        if hasattr(tensor, "todense"):
+            tensor = tensor.todense()
+        if isinstance(tensor, jax.Array) and not (
+            tensor.is_fully_addressable or tensor.is_fully_replicated
+        ):
+            from jax.experimental import multihost_utils
+
+            return multihost_utils.process_allgather(tensor, tiled=True)
+        return np.asarray(tensor)
+
+    def on_host(self, tensor: Tensor) -> bool:
+        return tensor.is_fully_replicated and all(d.platform == "cpu" for d in tensor.devices())
+
+    def bincount(self, indices: Tensor, bins: int) -> Tensor:
+        return jnp.zeros(bins, jnp.int32).at[indices].add(1)
+
+    def count_processes(self) -> int:
+        return jax.process_count()
+
+    def is_first_process(self) -> bool:
+        return jax.process_index() == 0
+
+
+BACKEND = JaxBackend()

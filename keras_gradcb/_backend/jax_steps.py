@@ -1,0 +1,370 @@
+"""JAX's train step: explicit state, donated buffers and `steps_per_execution`."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from keras_gradcb._backend import internals, layout, optimizers
+from keras_gradcb._backend.losses import LossNotes
+from keras_gradcb._backend.protocol import Cell, Group, Outcome, Tensor
+from keras_gradcb._backend.step import Step
+from keras_gradcb._backend.watcher import Watcher, apply_arguments
+
+_STATE_KEYS = (
+    "trainable_variables",
+    "non_trainable_variables",
+    "optimizer_variables",
+    "metrics_variables",
+)
+
+# Its value is part of the key under which JAX caches traces.
+_trace_token = jax.make_user_context(default_value=None)
+
+
+def cond(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    if isinstance(condition, jax.core.Tracer):
+        return jax.lax.cond(condition, then, otherwise)
+    return then() if condition else otherwise()
+
+
+def sync(model: Any) -> None:
+    if hasattr(model, "train_step"):
+        (getattr(model, "state_sync", None) or internals.private(model, "jax_state_sync"))()
+
+
+def _read_state(model: Any) -> tuple[list[Tensor], ...]:
+    optimizer_variables = model.optimizer.variables if model.optimizer else []
+    groups = (model.trainable_variables, model.non_trainable_variables, optimizer_variables)
+    return tuple([v.value for v in group] for group in (*groups, model.metrics_variables))
+
+
+@dataclasses.dataclass
+class _Update:
+    """One `apply` at the top level of the step."""
+
+    cell: Cell
+    results: Any
+    redo: Callable[[Any], Any]  # The same update, withheld if its argument is true.
+
+
+class _Step:
+    """The function that Keras compiles in place of `train_step`."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        if getattr(keras.config, "is_nnx_enabled", bool)():
+            raise RuntimeError(
+                "keras_gradcb cannot see the train step while NNX is enabled. Unset "
+                "KERAS_NNX_ENABLED, or use `GradientMonitor` in a loop of your own."
+            )
+        self._watcher = watcher
+        self._train_step = watcher.model.train_step
+
+    def run(self, state: Any, data: tuple[Any, Tensor]) -> tuple[Any, Any]:
+        watcher = self._watcher
+        batch, controls = data
+        step = watcher.begin(controls)
+        updates: list[_Update] = []
+        # The step may write into its lists.
+        before = [list(group) for group in state]
+        applies = {
+            "stateless_apply": functools.partial(self._stateless_apply, step, updates),
+            "apply": functools.partial(self._apply, step, updates),
+        }
+        with self._fresh_traces():
+            (logs, state), extra = watcher.run(
+                step,
+                LossNotes(watcher.backend, can_nest=False),
+                batch,
+                lambda: self._train_step(state, batch),
+                applies,
+                {},
+            )
+        logs, returned = watcher.take_returned(logs)
+
+        non_trainable = watcher.model.non_trainable_variables
+        values = {
+            id(v): (old, new)
+            for v, old, new in zip(non_trainable, before[1], state[1], strict=True)
+        }
+        checked = [v for v in watcher.restorable()[0] if id(v) in values]
+        step.read_state = lambda: [(v, [values[id(v)][0]], [values[id(v)][1]]) for v in checked]
+        bad = watcher.conclude(step, [logs], returned, late=True)
+        if watcher.plan.guard:
+            state = self._take_back(step, bad, updates, before, state)
+        return watcher.pack(step, bad, logs, extra), state
+
+    def _fresh_traces(self) -> contextlib.AbstractContextManager:
+        """Keeps a `jax.jit` inside a custom step from using, or keeping, another step's trace."""
+        if not self._watcher.custom_step:
+            return contextlib.nullcontext()
+        return _trace_token(object()) if self._watcher.backend.is_tracing() else jax.disable_jit()
+
+    def _take_back(
+        self, step: Step, bad: Any, updates: list[_Update], before: Any, after: Any
+    ) -> Any:
+        """The state, with a bad step taken out.
+
+        The loss and the new statistics are only known now. Selecting between old and new weights
+        would copy them all, so the last update is issued again with the full verdict, and the
+        compiler drops the first.
+        """
+        settled = {id(value): value for u in updates[:-1] for value in jax.tree.leaves(u.results)}
+        if updates:
+            first, again = updates[-1].results, updates[-1].redo(bad)
+            settled.update(
+                zip(map(id, jax.tree.leaves(first)), jax.tree.leaves(again), strict=True)
+            )
+        if not self._watcher.plan.rewind_seeds:
+            model = self._watcher.model
+            seeds = set(map(id, internals.seed_state(model)))
+            for variable, value in zip(model.non_trainable_variables, after[1], strict=True):
+                if id(variable) in seeds:
+                    settled[id(value)] = value
+        kept = set(map(id, jax.tree.leaves(after)))
+        step.revoke(
+            bad, [u.cell for u in updates[:-1] if kept & set(map(id, jax.tree.leaves(u.results)))]
+        )
+
+        def choose(old: Tensor, new: Tensor) -> Tensor:
+            if new is old or id(new) in settled:
+                return settled.get(id(new), new)
+            return jnp.where(bad, old, new)
+
+        leaves, structure = jax.tree.flatten(after)
+        return structure.unflatten(map(choose, jax.tree.leaves(before), leaves))
+
+    def _stateless_apply(
+        self,
+        step: Step,
+        updates: list[_Update],
+        original: Callable,
+        optimizer: Any,
+        optimizer_variables: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        trainable_variables: Sequence[Tensor],
+    ) -> Any:
+        variables = optimizers.own_variables(optimizer)
+        if self._watcher.rehearsal and not optimizer.built:
+            variables = self._watcher.model.trainable_variables
+        arguments = apply_arguments(optimizer, grads, variables)
+        if arguments is None or len(optimizer_variables) != len(optimizer.variables):
+            return original(optimizer, optimizer_variables, grads, trainable_variables)
+        values = list(trainable_variables), list(optimizer_variables)
+        return self._guarded(
+            step, updates, functools.partial(original, optimizer), optimizer, *arguments, values
+        )
+
+    def _apply(
+        self,
+        step: Step,
+        updates: list[_Update],
+        original: Callable,
+        optimizer: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """An `apply` inside the step's own `StatelessScope`."""
+        arguments = apply_arguments(optimizer, *args, **kwargs)
+        if arguments is None:
+            return original(optimizer, *args, **kwargs)
+        gradients, variables = arguments
+        written = [*variables, *optimizer.variables]
+
+        def pure(
+            optimizer_values: list[Tensor], gradients: list[Tensor], weights: list[Tensor]
+        ) -> Any:
+            with keras.StatelessScope(list(zip(written, weights + optimizer_values, strict=True))):
+                original(optimizer, gradients, variables)
+                return [v.value for v in variables], [v.value for v in optimizer.variables]
+
+        values = [v.value for v in variables], [v.value for v in optimizer.variables]
+        weights, slots = self._guarded(step, updates, pure, optimizer, gradients, variables, values)
+        for variable, value in zip(written, [*weights, *slots], strict=True):
+            variable.assign(value)
+        return None
+
+    def _guarded(
+        self,
+        step: Step,
+        updates: list[_Update],
+        apply: Callable,
+        optimizer: Any,
+        gradients: list[Tensor],
+        variables: list[Any],
+        values: tuple[list[Tensor], list[Tensor]],
+    ) -> Any:
+        with keras.StatelessScope(list(zip(optimizer.variables, values[1], strict=True))):
+            verdict = step.examine(optimizer, gradients, variables)
+            gradients = step.clipped(verdict, gradients)
+            slots = [variable.value for variable in optimizer.variables]
+        if self._watcher.rehearsal:
+            return values
+        if not step.plan.guard:
+            return apply(slots, gradients, values[0])
+
+        def update(proceed: Any, slots: Any, gradients: Any, values: Any) -> Any:
+            return cond(proceed, lambda: tuple(apply(slots, gradients, values[0])), lambda: values)
+
+        tracing = self._watcher.backend.is_tracing()
+        if tracing:
+            update = jax.jit(update, inline=True)  # Traced once, though issued twice.
+        results = update(verdict.proceed, slots, gradients, values)
+
+        def redo(bad: Any) -> Any:
+            if tracing:
+                return update(~bad, slots, gradients, values)
+            return values if bad else results
+
+        if self._watcher.backend.scope() == step.scope:
+            updates.append(_Update(verdict.cell, results, redo))
+        # New lists, which the step may write into.
+        return list(results[0]), list(results[1])
+
+
+class Runner:
+    """The compiled functions for one model and plan."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        model = watcher.model
+        internals.private(model, "_jax_state_synced")
+        self._function = internals.make_train_function(
+            model, _Step(watcher).run, steps_per_execution=1
+        )
+        self.compiled = bool(model.jit_compile and not model.run_eagerly)
+        self.run_fused = jax.jit(self._run_fused, donate_argnums=0)
+
+    def run(self, state: Any, batch: Any, controls: Tensor = None) -> tuple[Any, Any]:
+        return self._function(state, iter([(batch, controls)]))
+
+    def _run_fused(self, state: Any, stack: Any, start: Tensor, stop: Tensor) -> tuple:
+        """Keras' own loop shows only its last step, and cannot leave at a bad one."""
+
+        def run(state: Any, index: Tensor) -> tuple[Any, Any]:
+            outputs, state = self.run(state, jax.tree.map(lambda x: x[index], stack))
+            ((key, parts),) = outputs.items()
+            return {key: {"logs": parts["logs"], "row": parts["row"]}}, state
+
+        def row_of(outputs: Any) -> Tensor:
+            return self.watcher.open(outputs)[1]["row"]
+
+        def more(carry: tuple) -> Tensor:
+            index, outputs, _, _ = carry
+            return (index < stop) & (row_of(outputs)[layout.STEP_BAD] == 0)
+
+        def body(carry: tuple) -> tuple:
+            index, _, rows, state = carry
+            outputs, state = run(state, index)
+            return index + 1, outputs, rows.at[index].set(row_of(outputs)), state
+
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, state, start)[0])
+        rows = jnp.stack([row_of(blank)] * _stack_size(stack))
+        _, outputs, rows, state = jax.lax.while_loop(more, body, (start, blank, rows, state))
+        return outputs, rows, state
+
+
+def _stack_size(stack: Any) -> int:
+    return jax.tree.leaves(stack)[0].shape[0]
+
+
+def _stacks_batches() -> bool:
+    """Whether Keras hands `train_function` a whole group at once, as newer versions do."""
+    adapter = internals.private("trainers.data_adapters.data_adapter", "DataAdapter")
+    return "super_batch" in adapter.get_jax_iterator.__code__.co_varnames
+
+
+class JaxGroup(Group):
+    def __init__(self, runner: Runner, state: Any, iterator: Iterator[Any]) -> None:
+        self._runner = runner
+        self._model = runner.watcher.model
+        self._batches = iterator
+        self._stack = None
+        self._position = 0
+        self.is_eager = not runner.compiled
+        self._keep(state)
+        if self._model.steps_per_execution > 1 and _stacks_batches():
+            group = next(iterator)
+            # Batches of unequal shapes come as a list.
+            if isinstance(group, list):
+                self._batches = iter(group)
+            else:
+                self._stack = group
+                self.can_fuse = runner.compiled
+
+    def _keep(self, state: Any) -> None:
+        """Hands the model its newest buffers at once, since the last ones were donated."""
+        self._state = state
+        vars(self._model).update(
+            _jax_state=dict(zip(_STATE_KEYS, state, strict=True)), _jax_state_synced=False
+        )
+
+    def _current_state(self) -> Any:
+        # A callback that read the model may have changed it too.
+        return _read_state(self._model) if self._model._jax_state_synced else self._state
+
+    def _stacked(self, index: int) -> Any:
+        return jax.tree.map(lambda x: x[index], self._stack)
+
+    def next_batch(self) -> Any:
+        if self._stack is None:
+            return next(self._batches)
+        if self._position == _stack_size(self._stack):
+            raise StopIteration
+        self._position += 1
+        return self._stacked(self._position - 1)
+
+    def run(self, batch: Any, controls: np.ndarray | None) -> Outcome:
+        outputs, state = self._runner.run(self._current_state(), batch, controls)
+        self._keep(state)
+        return self._runner.watcher.unpack(outputs, batch)
+
+    def run_fused(self, limit: int) -> list[Outcome]:
+        start, stop = self._position, min(self._position + limit, _stack_size(self._stack))
+        if start == stop:
+            return []
+        outputs, rows, state = self._runner.run_fused(
+            self._current_state(), self._stack, start, stop
+        )
+        self._keep(state)
+        shape, parts = self._runner.watcher.open(outputs)
+        outcomes = []
+        for row in self._runner.watcher.backend.to_numpy(rows)[start:stop]:
+            outcomes.append(Outcome(None, shape, row))
+            self._position += 1
+            if outcomes[-1].bad:
+                outcomes[-1].batch = self._stacked(self._position - 1)
+                break
+        outcomes[-1].logs = parts["logs"]
+        return outcomes
+
+    def result(self, logs: Any) -> Any:
+        return logs, self._state
+
+
+def make_rehearsal(
+    watcher: Watcher, batch: Any, compiled: bool
+) -> Callable[[Any, np.ndarray], Outcome]:
+    model = watcher.model
+    internals.build_symbolically(model, batch)
+    step = _Step(watcher)
+
+    def carried(state: Any, data: Any) -> tuple[Any, Any]:
+        outputs, state = step.run(tuple(map(list, state)), data)
+        return outputs, state[1]
+
+    function = jax.jit(carried) if compiled and not model.run_eagerly else carried
+    state = list(_read_state(model))
+
+    def run(batch: Any, controls: np.ndarray) -> Outcome:
+        # Seeds and recurrent state go on from batch to batch, but never reach the model.
+        outputs, state[1] = function(state, (batch, controls))
+        return watcher.unpack(outputs)
+
+    return run

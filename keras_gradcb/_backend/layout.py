@@ -1,0 +1,225 @@
+"""The one small vector that a step moves to the host, and how to read it.
+
+A row is the step's header, one flag for each watched state variable, and then a part for each
+site: the site's header, a `due` flag for each of its accumulations, and one norm a variable.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_gradcb._names import name_variables, unique
+from keras_gradcb._records import Fault, Measurement
+
+STEP_BAD, STEP_BAD_LOSS, STEP_LOSS, STEP_ROWS, STEP_HEADER = range(5)
+RAN, APPLIED, BAD, BAD_LOSS, SCALE, SITE_HEADER = range(6)
+
+
+def largest_norm(variable: Any) -> float:
+    """Above this, the gradient's square overflows in the optimizer."""
+    wide = "float64" in str(variable.dtype)
+    return math.sqrt(np.finfo(np.float64 if wide else np.float32).max)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """A place in the step that hands over gradients: an `apply`, or the returned logs."""
+
+    optimizer: Any
+    variables: Sequence[Any]
+    missing: Sequence[Any]
+    accumulated: Sequence[Sequence[int]]  # Positions in `variables`, for each accumulation.
+    returned: bool = False
+
+    @property
+    def identity(self) -> tuple:
+        return (id(self.optimizer), self.returned, *map(id, self.variables), len(self.missing))
+
+
+@dataclasses.dataclass(slots=True)
+class _Part:
+    """A site's share of one row."""
+
+    site: Site
+    header: list[float]
+    norms: dict[str, float]
+    pending: list[str]  # Names that are still accumulating.
+    gradients: dict[str, Any]
+
+
+class Layout:
+    """The shape of the rows that one trace of the step gives."""
+
+    def __init__(self, model: Any, sites: list[Site], state: list[Any], has_loss: bool) -> None:
+        self.sites = sites
+        self._model = model
+        self._state = state
+        self._has_loss = has_loss
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        handed = [v for site in self.sites for v in [*site.variables, *site.missing]]
+        names = name_variables(self._model, handed)
+        # A step may hand over the framework's variable instead of Keras' wrapper.
+        for variable in self._model.weights:
+            raw = id(getattr(variable, "_value", None))
+            if raw in names:
+                names[raw] = names[id(variable)]
+        return names
+
+    @functools.cached_property
+    def variables(self) -> dict[str, Any]:
+        """Name to variable, in the order of reports."""
+        handed = [v for site in self.sites for v in [*site.variables, *site.missing]]
+        variables: dict[str, Any] = {}
+        for variable in [*self._model.trainable_weights, *handed]:
+            variables.setdefault(self._names[id(variable)], variable)
+        return variables
+
+    @functools.cached_property
+    def _site_names(self) -> list[list[str]]:
+        return [[self._names[id(v)] for v in site.variables] for site in self.sites]
+
+    def measurement(
+        self, values: list[float], gradients: Sequence[Any], optimizer_names: "OptimizerNames"
+    ) -> Measurement:
+        parts = self._parts(values, gradients)
+        shown = [part for part in parts if part.site.returned] or parts
+        updates = [part for part in parts if not part.site.returned] or parts
+
+        norms: dict[str, float] = {}
+        tensors: dict[str, Any] = {}
+        for part in shown:
+            # A variable that is updated twice shows its last gradient, unless one was bad.
+            left_out = part.pending + [n for n, norm in norms.items() if not math.isfinite(norm)]
+            norms.update(_without(part.norms, left_out))
+            tensors.update(_without(part.gradients, left_out))
+        norms = {name: norms[name] for name in self.variables if name in norms}
+        summed_norm = sum(norms.values())
+        nonfinite: tuple[str, ...] = ()
+        if not math.isfinite(summed_norm):
+            nonfinite = tuple(name for name, norm in norms.items() if not math.isfinite(norm))
+
+        applied_norms = optimizer_norms = _by_optimizer(updates, optimizer_names)
+        if shown and shown[0].site.returned:
+            optimizer_norms = _by_optimizer(updates, optimizer_names, norms)
+
+        applied = all(part.header[APPLIED] for part in updates)
+        # A batch that an accumulating optimizer never saw leaves its step pending.
+        dropped = not applied and any(part.site.accumulated for part in updates)
+        missing = {self._names[id(v)] for part in shown for v in part.site.missing} - norms.keys()
+        return Measurement(
+            completes_step=bool(norms) and not dropped,
+            applied=applied,
+            norms=norms,
+            global_norm=_global_norm(norms),
+            summed_norm=summed_norm,
+            optimizer_norms=optimizer_norms,
+            applied_norms=applied_norms,
+            nonfinite=nonfinite,
+            missing=tuple(name for name in self.variables if name in missing) if missing else (),
+            loss=values[STEP_LOSS] if self._has_loss else None,
+            loss_scale=next((p.header[SCALE] for p in updates if p.header[SCALE]), None),
+            rows=values[STEP_ROWS],
+            fault=self._fault(values, parts, optimizer_names) if values[STEP_BAD] else None,
+            variables=self.variables,
+            gradients=tensors,
+        )
+
+    def _parts(self, values: list[float], gradients: Sequence[Any]) -> list[_Part]:
+        """The sites that ran."""
+        parts = []
+        start, first_gradient = STEP_HEADER + len(self._state), 0
+        for site, names in zip(self.sites, self._site_names, strict=True):
+            flags = start + SITE_HEADER
+            norms = flags + len(site.accumulated)
+            end = norms + len(names)
+            if values[start + RAN]:
+                pending = [
+                    names[position]
+                    for due, positions in zip(values[flags:norms], site.accumulated, strict=True)
+                    if not due
+                    for position in positions
+                ]
+                tensors = gradients[first_gradient : first_gradient + len(names)]
+                parts.append(
+                    _Part(
+                        site,
+                        values[start:flags],
+                        dict(zip(names, values[norms:end], strict=True)),
+                        pending,
+                        dict(zip(names, tensors, strict=False)),
+                    )
+                )
+            start, first_gradient = end, first_gradient + len(names)
+        return parts
+
+    def _fault(self, values: list[float], parts: list[_Part], names: "OptimizerNames") -> Fault:
+        norms = [item for part in parts for item in part.norms.items()]
+        nonfinite = {name for name, norm in norms if not math.isfinite(norm)}
+        too_large = {name for name, norm in norms if norm > largest_norm(self.variables[name])}
+        flags = values[STEP_HEADER : STEP_HEADER + len(self._state)]
+        standing = [part.site for part in parts if part.header[APPLIED]]
+        return Fault(
+            nonfinite=tuple(name for name in self.variables if name in nonfinite),
+            too_large=tuple(name for name in self.variables if name in too_large - nonfinite),
+            state=tuple(
+                self._names[id(v)] for v, bad in zip(self._state, flags, strict=True) if bad
+            ),
+            loss=bool(values[STEP_BAD_LOSS] or any(part.header[BAD_LOSS] for part in parts)),
+            standing_optimizers=tuple(
+                dict.fromkeys(names[s.optimizer] for s in standing if s.optimizer is not None)
+            ),
+            weights_written=bool(standing) and all(site.returned for site in self.sites),
+        )
+
+
+def _by_optimizer(
+    parts: list[_Part], names: "OptimizerNames", instead: dict[str, float] | None = None
+) -> dict[str, float]:
+    """The global norm of each optimizer's variables, from its own norms or those `instead`."""
+    result: dict[str, float] = {}
+    for part in parts:
+        share = _without(part.norms, part.pending)
+        if instead is not None:
+            share = {name: instead[name] for name in share if name in instead}
+        if share and part.site.optimizer is not None:
+            name = names[part.site.optimizer]
+            if math.isfinite(result.get(name, 0.0)):
+                result[name] = _global_norm(share)
+    return result
+
+
+def _global_norm(norms: dict[str, float]) -> float:
+    result = math.hypot(*norms.values())
+    # `hypot` prefers Inf to NaN.
+    return result if result != math.inf else sum(norms.values())
+
+
+def _without(values: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    if not names:
+        return values
+    left_out = set(names)
+    return {name: value for name, value in values.items() if name not in left_out}
+
+
+class OptimizerNames:
+    """Unique names for optimizers, in the order in which a step first used them."""
+
+    def __init__(self) -> None:
+        self.optimizers: list[Any] = []
+        self.names: list[str] = []
+
+    def index(self, optimizer: Any) -> int:
+        if optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+            self.names = unique([*self.names, optimizer.name])
+        return self.optimizers.index(optimizer)
+
+    def __getitem__(self, optimizer: Any) -> str:
+        index = self.index(optimizer)
+        return self.names[index]

@@ -1,0 +1,352 @@
+"""TensorFlow's train step: graphs, replicas and `steps_per_execution`."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_gradcb._backend import internals, layout, optimizers, seams
+from keras_gradcb._backend.losses import LossNotes
+from keras_gradcb._backend.protocol import Group, Outcome, Tensor
+from keras_gradcb._backend.step import Step, Verdict
+from keras_gradcb._backend.watcher import Watcher, apply_arguments
+
+_Function = type(tf.function(lambda: None))
+
+
+def without_optionals(batch: Any) -> Any:
+    """`tf.data` stands in an `Optional` for each `None`."""
+    return keras.tree.map_structure(
+        lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, batch
+    )
+
+
+def _replicas() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+@dataclasses.dataclass(eq=False)
+class _Sealed:
+    """Keeps `merge_call` from taking a value apart."""
+
+    value: Any
+
+
+def _across_replicas(function: Callable[[list[Any]], Any], value: Any = None) -> Any:
+    """Calls `function` once, with each replica's value, and gives all of them its result."""
+    if _replicas() == 1:
+        return function([value])
+
+    def merged(strategy: Any, values: Any) -> _Sealed:
+        return _Sealed(function([sealed.value for sealed in values.values]))
+
+    return tf.distribute.get_replica_context().merge_call(merged, args=(_Sealed(value),)).value
+
+
+def _sum_over_replicas(gradients: list[Tensor]) -> list[Tensor]:
+    if _replicas() == 1:
+        return gradients
+    present = [gradient for gradient in gradients if gradient is not None]
+    sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))
+    return [None if gradient is None else next(sums) for gradient in gradients]
+
+
+def _copies(variable: Any) -> Sequence[Any]:
+    """A Keras variable's `tf.Variable` on each replica."""
+    value = variable.value
+    return value.values if isinstance(value, tf.distribute.DistributedValues) else [value]
+
+
+class _Snapshot:
+    """The state that a bad batch must leave as it was."""
+
+    def __init__(self, watcher: Watcher, created: dict[int, Tensor]) -> None:
+        self._watcher = watcher
+        self._created = created
+        self._checked, self._others = watcher.restorable()
+        self._before = {
+            id(copy): copy.read_value()
+            for variable in [*self._checked, *self._others]
+            for copy in _copies(variable)
+        }
+
+    def _values_before(self, variable: Any) -> list[Tensor]:
+        return [self._before.get(id(c), self._created.get(id(c))) for c in _copies(variable)]
+
+    def read(self) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
+        if self._created:
+            self._checked, self._others = self._watcher.restorable()
+        return [
+            (variable, self._values_before(variable), [c.read_value() for c in _copies(variable)])
+            for variable in self._checked
+        ]
+
+    def restore(self) -> None:
+        self.read()
+        for variable in [*self._checked, *self._others]:
+            for copy, value in zip(_copies(variable), self._values_before(variable), strict=True):
+                if value is not None:
+                    # `assign` on a replica's copy is only allowed through the strategy.
+                    tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
+
+
+class _Step:
+    """The function that Keras compiles in place of `train_step`."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._train_step = watcher.model.train_step
+        # First values of the variables that an eager step creates, by `id`. A traced step
+        # needs none: TensorFlow traces it again once they exist.
+        self.created: dict[int, Tensor] = {}
+
+    @tf.autograph.experimental.do_not_convert
+    def run(self, data: tuple[Any, Tensor]) -> Any:
+        watcher = self._watcher
+        batch, controls = data
+
+        def begin(_: list[Any]) -> tuple[Step, _Snapshot]:
+            self.created.clear()
+            snapshot = _Snapshot(watcher, self.created)
+            return watcher.begin(controls, snapshot.read), snapshot
+
+        step, snapshot = _across_replicas(begin)
+        notes = LossNotes(watcher.backend, can_nest=_replicas() == 1)
+        with self._noting_new_variables():
+            logs, extra = watcher.run(
+                step,
+                notes,
+                batch,
+                lambda: self._train_step(batch),
+                {"apply": functools.partial(self._apply, step)},
+                _custom_step_handlers(notes) if watcher.custom_step else {},
+            )
+        logs, returned = watcher.take_returned(logs)
+        if returned is not None:
+            returned = _sum_over_replicas(returned)
+
+        def conclude(replicas: list[tuple[Any, Any]]) -> dict[str, Any]:
+            all_logs = [entry for entry, _ in replicas]
+            bad = watcher.conclude(step, all_logs, replicas[0][1], late=watcher.custom_step)
+            if watcher.plan.guard:
+                _run_if(bad, snapshot.restore)
+            return watcher.pack(step, bad, None, extra)
+
+        ((key, outputs),) = _across_replicas(conclude, (logs, returned)).items()
+        return {key: {**outputs, "logs": logs}}
+
+    @contextlib.contextmanager
+    def _noting_new_variables(self) -> Iterator[None]:
+        def create(make: Callable[..., Any], **kwargs: Any) -> Any:
+            variable = make(**kwargs)
+            self.created[id(variable)] = variable.read_value()
+            return variable
+
+        watching = tf.executing_eagerly() and _replicas() == 1
+        with tf.variable_creator_scope(create) if watching else contextlib.nullcontext():
+            yield
+
+    def _apply(
+        self, step: Step, original: Callable, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        arguments = apply_arguments(optimizer, *args, **kwargs)
+        if arguments is None:
+            return original(optimizer, *args, **kwargs)
+        own, variables = arguments
+        if not self._watcher.rehearsal:
+            optimizers.build(optimizer, variables)
+        summed = _sum_over_replicas(own)
+
+        def examine(replicas: list[tuple[list[Tensor], list[Tensor]]]) -> None:
+            verdict = step.examine(optimizer, replicas[0][1], variables)
+            if self._watcher.rehearsal:
+                return
+            if len(replicas) == 1:
+                _run_if(
+                    verdict.proceed,
+                    lambda: original(optimizer, step.clipped(verdict, own), variables),
+                )
+                return
+            update = functools.partial(
+                _update_replica, step, verdict, original, optimizer, variables
+            )
+            strategy = tf.distribute.get_strategy()
+            sealed = strategy.experimental_distribute_values_from_function(
+                lambda context: _Sealed(replicas[context.replica_id_in_sync_group])
+            )
+            _run_if(
+                verdict.proceed, lambda: strategy.extended.call_for_each_replica(update, (sealed,))
+            )
+
+        return _across_replicas(examine, (own, summed))
+
+
+def _update_replica(
+    step: Step,
+    verdict: Verdict,
+    apply: Callable,
+    optimizer: Any,
+    variables: list[Any],
+    sealed: _Sealed,
+) -> None:
+    own, summed = sealed.value
+    scale = 1.0 if optimizers.is_dynamic_scaler(optimizer) else optimizers.loss_scale(optimizer)
+    if optimizers.clips(optimizer) or math.frexp(scale or 1.0)[0] != 0.5:
+        # Keras clips and unscales before it sums, so the sum cannot stand in for this replica's
+        # share. Its scaler checks the first replica only, which must learn of any overflow.
+        if verdict.overflow is not np.False_:
+            poison = tf.where(verdict.overflow, np.nan, 1.0)
+            own = [g if g is None else step.backend.times(g, poison) for g in own]
+        apply(optimizer, step.clipped(verdict, own), variables)
+        return
+    internals.private(optimizer, "_all_reduce_sum_gradients")
+    seam = (keras.optimizers.Optimizer, "_all_reduce_sum_gradients")
+    with seams.intercept({seam: lambda original, optimizer, pairs: list(pairs)}):
+        apply(optimizer, step.clipped(verdict, summed), variables)
+
+
+def _run_if(condition: Any, action: Callable[[], Any]) -> None:
+    def act() -> None:
+        action()
+
+    if tf.is_tensor(condition):
+        tf.cond(condition, act, lambda: None)
+    elif condition:
+        act()
+
+
+def _custom_step_handlers(notes: LossNotes) -> seams.Handlers:
+    def gradient(original: Callable, tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        notes.note_objective(target)
+        return original(tape, target, *args, **kwargs)
+
+    def call(original: Callable, function: Any, *args: Any, **kwargs: Any) -> Any:
+        # An old trace of the user's `tf.function` would bypass the step, and a new one would
+        # keep it after the fit. So a copy is traced instead.
+        if type(function) is not _Function:
+            return original(function, *args, **kwargs)
+        if tf.executing_eagerly():
+            return function.python_function(*args, **kwargs)
+        return original(function._clone(function.python_function), *args, **kwargs)
+
+    return {(tf.GradientTape, "gradient"): gradient, (_Function, "__call__"): call}
+
+
+class Runner:
+    """The compiled functions for one model and plan."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        model = watcher.model
+        strategy = model.distribute_strategy
+        self.distributed = strategy.num_replicas_in_sync > 1
+        if self.distributed and not isinstance(strategy, tf.distribute.MirroredStrategy):
+            raise RuntimeError(
+                f"keras_gradcb cannot measure gradients under {type(strategy).__name__}. Use "
+                "MirroredStrategy, or the JAX or PyTorch backend for several machines."
+            )
+        self.watcher = watcher
+        self.step = _Step(watcher)
+        self._function = internals.make_train_function(model, self.step.run)
+        self.run_fused = tf.function(self._run_fused, autograph=False, reduce_retracing=True)
+        self._traced = False
+
+    def run(self, batch: Any, controls: Tensor = None) -> Any:
+        return self._function(iter([(batch, controls)]))
+
+    def create_variables(self, batch: Any, controls: Tensor) -> None:
+        """Traces the step without running it. The trace is the one that will run."""
+        if not self._traced and not self.watcher.model.run_eagerly:
+            tf.function(lambda: self.run(batch, controls), autograph=False).get_concrete_function()
+            self._traced = True
+
+    def _run_fused(self, iterator: Any, limit: Tensor) -> Any:
+        """Keras' own loop shows only its last step, and cannot leave at a bad one."""
+
+        def run(batch: Any) -> Any:
+            ((key, outputs),) = self.run(batch).items()
+            return {key: {"logs": outputs["logs"], "row": outputs["row"]}}
+
+        one_step = tf.function(run, autograph=False).get_concrete_function(iterator.element_spec)
+        structure = tf.nest.map_structure(tf.type_spec_from_value, one_step.structured_outputs)
+        row = self.watcher.open(structure)[1]["row"]
+
+        def body(count: Tensor, _: Any, batch: Any, last: Any, rows: Any) -> tuple:
+            outputs = run(batch.get_value())
+            row = self.watcher.open(outputs)[1]["row"]
+            more = (count + 1 < limit) & (row[layout.STEP_BAD] == 0)
+            following = tf.cond(more, iterator.get_next_as_optional, lambda: batch)
+            last = tf.experimental.Optional.from_value(outputs)
+            return count + 1, more & following.has_value(), following, last, rows.write(count, row)
+
+        first = iterator.get_next_as_optional()
+        rows = tf.TensorArray(row.dtype, size=0, dynamic_size=True, element_shape=row.shape)
+        start = (0, first.has_value(), first, tf.experimental.Optional.empty(structure), rows)
+        _, _, batch, last, rows = tf.while_loop(lambda _, more, *rest: more, body, start)
+        return batch, last, rows.stack()
+
+
+class TensorFlowGroup(Group):
+    def __init__(self, runner: Runner, iterator: Any) -> None:
+        self._runner = runner
+        self._iterator = iterator
+        self.is_eager = runner.watcher.model.run_eagerly
+        self.can_fuse = not (runner.distributed or self.is_eager)
+
+    def next_batch(self) -> Any:
+        return without_optionals(next(self._iterator))
+
+    def whole(self, batch: Any) -> Any:
+        if not self._runner.distributed:
+            return batch
+        shares = self._runner.watcher.model.distribute_strategy.experimental_local_results(batch)
+        return tf.nest.map_structure(lambda *x: x[0] if x[0] is None else tf.concat(x, 0), *shares)
+
+    def prepare(self, batch: Any, controls: np.ndarray | None) -> None:
+        if not all(layer.built for layer in internals.layers(self._runner.watcher.model)):
+            self._runner.create_variables(batch, _as_tensor(controls))
+
+    def first_value(self, variable: Any) -> Tensor:
+        return self._runner.step.created.get(id(getattr(variable, "_value", variable)))
+
+    def run(self, batch: Any, controls: np.ndarray | None) -> Outcome:
+        return self._runner.watcher.unpack(self._runner.run(batch, _as_tensor(controls)), batch)
+
+    def run_fused(self, limit: int) -> list[Outcome]:
+        batch, last, rows = self._runner.run_fused(self._iterator, tf.constant(limit))
+        rows = self._runner.watcher.backend.to_numpy(rows)
+        if not len(rows):
+            return []
+        shape, outputs = self._runner.watcher.open(last.get_value())
+        outcomes = [Outcome(None, shape, row) for row in rows]
+        outcomes[-1].logs = outputs["logs"]
+        if outcomes[-1].bad:
+            outcomes[-1].batch = without_optionals(batch.get_value())
+        return outcomes
+
+
+def _as_tensor(controls: np.ndarray | None) -> Tensor:
+    return None if controls is None else tf.constant(controls)
+
+
+def make_rehearsal(
+    watcher: Watcher, batch: Any, compiled: bool
+) -> Callable[[Any, np.ndarray], Outcome]:
+    model = watcher.model
+    # Variables must exist before they can be saved for later. A model without `call` cannot be
+    # built symbolically, and one that needs `run_eagerly` cannot be traced.
+    with contextlib.suppress(Exception):
+        internals.build_symbolically(model, batch)
+    if not all(layer.built for layer in internals.layers(model)[1:]):
+        plain = _Step(Watcher(watcher.backend, model, watcher.plan, rehearsal=True))
+        with contextlib.suppress(Exception):
+            tf.function(plain.run).get_concrete_function((batch, tf.ones([1])))
+    run = _Step(watcher).run
+    if compiled and not model.run_eagerly:
+        run = tf.function(run, reduce_retracing=True, jit_compile=model.jit_compile)
+    return lambda batch, controls: watcher.unpack(run((batch, tf.constant(controls))))

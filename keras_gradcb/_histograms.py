@@ -1,0 +1,150 @@
+"""Histograms and sizes of tensors, computed where the tensor lives.
+
+Host memory is read in place with NumPy. On a device the same code runs in `keras.ops`, and only
+a range and the bins are moved.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_gradcb._backend import backend
+
+BINS = 30
+# Temporaries of this size stay in the CPU's cache.
+_HOST_CHUNK = 1 << 16
+# Smaller tensors cost less to move than to launch kernels for.
+_SMALLEST_ON_DEVICE = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Histogram:
+    low: float
+    high: float
+    counts: np.ndarray
+
+    def buckets(self) -> np.ndarray:
+        """Rows of left edge, right edge and count, as TensorBoard stores them."""
+        edges = np.linspace(self.low, self.high, BINS + 1)
+        return np.stack([edges[:-1], edges[1:], self.counts], axis=1)
+
+
+class Values:
+    """A tensor's elements."""
+
+    def __init__(self, tensor: Any) -> None:
+        if not isinstance(tensor, np.ndarray):
+            tensor = backend().dense(tensor)
+            if math.prod(tensor.shape) <= _SMALLEST_ON_DEVICE or backend().on_host(tensor):
+                tensor = backend().to_numpy(tensor)
+        self._size = math.prod(tensor.shape)
+        self._on_host = isinstance(tensor, np.ndarray)
+        self._xp: Any = np if self._on_host else keras.ops
+        self._all = tensor.reshape(-1) if self._on_host else tensor
+        if self._size <= _HOST_CHUNK and self._on_host:
+            self._all = self._all.astype(np.float64)
+
+    @np.errstate(all="ignore")
+    def histogram(self) -> Histogram | None:
+        """Of the finite values, if there are any."""
+        if not self._size:
+            return None
+        low, high = self._range
+        if not self._is_ordinary():
+            return self._finite().histogram()
+        return Histogram(low, high, self._count(self._chunks(), low, high))
+
+    @np.errstate(all="ignore")
+    def log10_histogram(self) -> tuple[Histogram | None, int]:
+        """Of the finite, non-zero magnitudes, and the number of zeros."""
+        if not self._size:
+            return None, 0
+        if not self._is_ordinary():
+            return self._finite().log10_histogram()
+        xp, largest = self._xp, max(map(abs, self._range))
+        if not largest:
+            return None, self._size
+
+        def magnitudes() -> Iterator[Any]:
+            # Zeros stand in as the largest value, and are taken out of the last bin below.
+            for chunk in self._chunks():
+                yield xp.abs(chunk) + self._cast(chunk == 0, chunk.dtype) * largest
+
+        low = math.log10(self._fetch([xp.min(chunk) for chunk in magnitudes()]).min())
+        high = math.log10(largest)
+        zeros = int(self._fetch([xp.count_nonzero(c == 0) for c in self._chunks()]).sum())
+        to_natural = math.log(10)
+        counts = self._count(map(xp.log, magnitudes()), low * to_natural, high * to_natural)
+        counts[-1] -= zeros
+        return Histogram(low, high, counts), zeros
+
+    @np.errstate(all="ignore")
+    def relative_change(self, before: "Values") -> float | None:
+        """‖self - before‖ / ‖before‖, or `None` if `before` is all zeros."""
+        sums = []
+        for new, old in zip(self._chunks(), before._chunks(), strict=True):
+            sums += [self._squares(new - old), self._squares(old)]
+        change, size = self._fetch(sums).reshape(-1, 2).sum(axis=0)
+        return math.sqrt(change / size) if size else None
+
+    @functools.cached_property
+    def _range(self) -> tuple[float, float]:
+        low, high = self._fetch([self._xp.min(self._all), self._xp.max(self._all)])
+        # A device's minimum and maximum may pass over NaN.
+        if not self._on_host and self._fetch([self._xp.any(self._xp.isnan(self._all))])[0]:
+            return math.nan, math.nan
+        return float(low), float(high)
+
+    def _is_ordinary(self) -> bool:
+        """Whether all values are finite, and their own precision is enough to bin them."""
+        low, high = self._range
+        if self._on_host and self._all.dtype == np.float64:
+            return math.isfinite(low) and math.isfinite(high)
+        span = high - low
+        return span == 0 or 1e-30 < span < 1e30
+
+    def _finite(self) -> "Values":
+        values = backend().to_numpy(self._all).reshape(-1)
+        return Values(values[np.isfinite(values)].astype(np.float64))
+
+    def _count(self, chunks: Iterator[Any], low: float, high: float) -> np.ndarray:
+        counts = np.zeros(BINS, np.int64)
+        if low == high:
+            counts[-1] = self._size
+            return counts
+        width = high / BINS - low / BINS
+        for chunk in chunks:
+            bins = self._xp.clip((chunk - low) / width, 0, BINS - 1)
+            if self._on_host:
+                counts += _bincount(bins.astype(np.uint8))
+            else:
+                counts += backend().to_numpy(backend().bincount(self._cast(bins, "int32"), BINS))
+        return counts
+
+    def _chunks(self) -> Iterator[Any]:
+        if self._on_host:
+            return (self._all[i : i + _HOST_CHUNK] for i in range(0, self._size, _HOST_CHUNK))
+        return iter([self._all])
+
+    def _cast(self, values: Any, dtype: Any) -> Any:
+        return values.astype(dtype) if self._on_host else keras.ops.cast(values, dtype)
+
+    def _squares(self, values: Any) -> Any:
+        return np.einsum("i,i", values, values) if self._on_host else self._xp.sum(values * values)
+
+    def _fetch(self, scalars: list[Any]) -> np.ndarray:
+        values = scalars if self._on_host else backend().to_numpy(keras.ops.stack(scalars))
+        return np.array(values, np.float64)
+
+
+def _bincount(bins: np.ndarray) -> np.ndarray:
+    if len(bins) < _HOST_CHUNK:
+        return np.bincount(bins, minlength=BINS)
+    # Counting is the slow part, so two bytes are counted as one number.
+    pairs = np.bincount(bins.view(np.uint16), minlength=BINS * 256).reshape(BINS, 256)[:, :BINS]
+    return pairs.sum(axis=0) + pairs.sum(axis=1)

@@ -1,0 +1,1 @@
+"""One callback a file. Import them from `keras_gradcb`."""

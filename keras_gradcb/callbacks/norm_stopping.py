@@ -1,0 +1,205 @@
+"""Stops training once the gradient has become small."""
+
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from keras_gradcb import _arguments
+from keras_gradcb._backend import backend
+from keras_gradcb._records import Measurement, Plan, Wants
+from keras_gradcb._run import DECIDES
+from keras_gradcb._trend import Trend
+from keras_gradcb.callbacks.base import GradientCallback
+
+_TAG = "gradients/stopping_norm"
+_NORMS: dict[str, tuple[str, Callable[[Collection[float]], float]]] = {
+    "sum": ("summed norm", sum),
+    "global": ("global norm", lambda norms: math.hypot(*norms)),
+    "max": ("max norm", lambda norms: float(np.max(list(norms)))),
+    "l2_loss": ("l2_loss norm", lambda norms: sum(norm * norm for norm in norms) / 2),
+}
+
+
+class GradientNormStopping(GradientCallback):
+    """Stops training when the gradient's norm has fallen below a threshold.
+
+    Args:
+        threshold: The norm must be below this.
+        norm: `"sum"` of the variables' L2 norms, their `"global"` norm, their `"max"`, or
+            `"l2_loss"`: half the sum of their squares.
+        patience: How many checks in a row must be below the threshold.
+        check: `"batch"` checks every applied step but a short last batch. `"epoch"` checks the
+            epoch's sample-weighted mean gradient, in which mini-batch noise cancels.
+        start_from_epoch: The first epoch, counted from 0, in which to check.
+        relative: Whether `threshold` is a fraction of the first norm checked.
+        verbose: 1 ends the fit with a message on how the norm went; 0 is silent.
+
+    Attributes:
+        stopped_step: The step at which the last fit was stopped, else `None`.
+
+    Example:
+
+    ```python
+    stopping = gradcb.GradientNormStopping(0.05, check="epoch")
+    model.fit(x, y, epochs=20, callbacks=[stopping])
+    ```
+    """
+
+    _turn = DECIDES
+    _transient = (*GradientCallback._transient, "_totals")
+
+    def __init__(
+        self,
+        threshold: float,
+        *,
+        norm: str = "sum",
+        patience: int = 1,
+        check: str = "batch",
+        start_from_epoch: int = 0,
+        relative: bool = False,
+        verbose: int = 1,
+    ) -> None:
+        super().__init__()
+        self.threshold = _arguments.number("threshold", threshold)
+        self.norm = _arguments.choice("norm", norm, tuple(_NORMS))
+        self.patience = _arguments.integer("patience", patience, 1)
+        self.check = _arguments.choice("check", check, ("batch", "epoch"))
+        self.start_from_epoch = _arguments.integer("start_from_epoch", start_from_epoch, 0)
+        self.relative = _arguments.flag("relative", relative)
+        self.verbose = _arguments.choice("verbose", verbose, (0, 1))
+        self._start()
+
+    def _plan(self) -> Plan:
+        return super()._plan() | Plan(gradients=self.check == "epoch")
+
+    def _start(self) -> None:
+        self.stopped_step: int | None = None
+        self._norms, self._losses = Trend(), Trend()
+        self._streak = 0
+        self._mini_batches = False
+        self._close()
+
+    def _close(self) -> None:
+        self._totals: dict[str, Any] = {}
+        self._samples: dict[str, float] = {}
+
+    def _is_active(self) -> bool:
+        return self.stopped_step is None and self._run.epoch >= self.start_from_epoch
+
+    def _wants(self, step: int, first_in_epoch: bool) -> Wants:
+        wants = super()._wants(step, first_in_epoch)
+        return wants | Wants.GRADIENTS if self.check == "epoch" and self._is_active() else wants
+
+    def _observe(self, measurement: Measurement) -> None:
+        m = measurement
+        if not (m.completes_step and m.applied):
+            return
+        self._mini_batches |= not m.first_in_epoch
+        if m.loss is not None:
+            self._losses.add(m.loss)
+        if not self._is_active():
+            return
+        if self.check == "epoch":
+            self._accumulate(m)
+        elif not m.short:
+            m.scalars[_TAG] = self._judge(m.norms.values(), m.step)
+
+    def _accumulate(self, m: Measurement) -> None:
+        totals = [self._totals.get(name) for name in m.gradients]
+        totals = _weighted_adder(backend())(
+            totals, list(m.gradients.values()), np.array(m.rows, np.float32)
+        )
+        self._totals.update(zip(m.gradients, totals, strict=True))
+        for name in m.gradients:
+            self._samples[name] = self._samples.get(name, 0.0) + m.rows
+
+    def _end_epoch(self) -> None:
+        norms = [
+            float(np.linalg.norm(backend().to_numpy(total).astype(np.float64)))
+            / self._samples[name]
+            for name, total in self._totals.items()
+        ]
+        self._close()
+        if norms:
+            self._run.publish(_TAG, self._judge(norms, self._run.step))
+
+    def _limit(self) -> float:
+        return self.threshold * self._norms.first if self.relative else self.threshold
+
+    def _judge(self, norms: Collection[float], step: int) -> float:
+        value = _NORMS[self.norm][1](norms)
+        self._norms.add(value)
+        self._streak = self._streak + 1 if value < self._limit() or value == 0 else 0
+        if self._streak >= self.patience:
+            self.stopped_step = step
+            self._run.stop()
+        return value
+
+    def _finish(self) -> None:
+        if self.verbose:
+            self._say("\n".join([self._outcome(), *self._remarks()]))
+
+    def _outcome(self) -> str:
+        name, norms = _NORMS[self.norm][0], self._norms
+        if self.check == "epoch":
+            name += " of the epoch's mean gradient"
+        if not norms.count:
+            return (
+                f"GradientNormStopping did not stop: no finite {name} was checked "
+                f"(start_from_epoch={self.start_from_epoch})."
+            )
+        goal = f"below {self._limit():.3g}"
+        if self.relative:
+            goal += f" ({self.threshold:g} of the first)"
+        if self.patience > 1:
+            goal += f" for {self.patience} checks in a row"
+        if self.stopped_step is None:
+            verdict = f"did not stop: the {name} was never {goal}"
+        else:
+            verdict = f"stopped at step {self.stopped_step}: the {name} was {goal}"
+        values = (
+            f"First {norms.first:.3g}, lowest {norms.lowest:.3g}, recent {norms.recent[-1]:.3g}"
+        )
+        return f"GradientNormStopping {verdict}. {values}."
+
+    def _remarks(self) -> list[str]:
+        remarks = []
+        noisy = self._mini_batches and self.check == "batch"
+        if self.stopped_step is None:
+            floor = self._norms.plateau()
+            if floor is not None and floor > self._limit():
+                advice = 'use check="epoch"' if noisy else "lower the learning rate"
+                remarks.append(
+                    f"It has settled on a noise floor of about {floor:.3g}, above the threshold. "
+                    f"Raise the threshold, or {advice}."
+                )
+        elif (
+            noisy
+            and self.patience == 1
+            and (usual := self._norms.usual_before_dip()) > self._limit()
+        ):
+            remarks.append(
+                f"The stop came from one lucky mini-batch: the usual norm is still {usual:.3g}. "
+                'Raise `patience`, or use check="epoch".'
+            )
+        small = self.stopped_step is not None
+        if small and self._losses.count and not self._losses.has_fallen():
+            remarks.append(
+                "The loss never improved. Unless the model was trained before, its gradient has "
+                "vanished, not converged: `diagnose` can tell why."
+            )
+        elif self._losses.is_long and not small and not self._losses.has_fallen():
+            remarks.append("The loss never improved either: `diagnose` can tell why.")
+        return remarks
+
+
+@functools.cache
+def _weighted_adder(framework: Any) -> Callable[..., list[Any]]:
+    def add(totals: list[Any], gradients: list[Any], weight: Any) -> list[Any]:
+        parts = [framework.times(framework.dense(gradient), weight) for gradient in gradients]
+        return [p if total is None else total + p for total, p in zip(totals, parts, strict=True)]
+
+    return framework.compile(add)
