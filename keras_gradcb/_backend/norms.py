@@ -20,7 +20,8 @@ def norms_from_squares(backend: Backend, gradients: Sequence[Tensor], squares: T
         factors = xp.where(tiny, one * _SHIFT, xp.where(huge, one / _SHIFT, one))
         shifted = [backend.times(g, factors[i]) for i, g in enumerate(gradients)]
         (sums,) = backend.gather(backend.sums_of_squares(shifted))
-        norms = xp.sqrt(sums) / factors
+        # XLA turns a constant zero's (0 * shift)² into 0 * shift², which is NaN.
+        norms = xp.where(tiny & xp.isnan(sums), squares, xp.sqrt(sums) / factors)
         # A finite gradient must never read as infinite, even if its norm is beyond float32.
         return xp.where(xp.isinf(norms) & xp.isfinite(sums), one * 3.4e38, norms)
 
