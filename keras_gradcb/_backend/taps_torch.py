@@ -1,0 +1,97 @@
+"""Taps on PyTorch, which runs the tapped step eagerly."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from keras_gradcb._backend.taps import OpListener, TapListener
+
+COMPILED = False
+
+
+@contextlib.contextmanager
+def session() -> Iterator[None]:
+    yield
+
+
+def can_tap(tensor: Any) -> bool:
+    return (
+        isinstance(tensor, torch.Tensor)
+        and tensor.layout == torch.strided
+        and not tensor.is_meta
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach()
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    tensor = tensor.to_dense().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def tap(tensor: Any, listener: TapListener) -> Any:
+    def backward(gradient: torch.Tensor | None) -> None:
+        # Only an inner derivative, such as a physics-informed network's, builds a graph.
+        if gradient is not None and not torch.is_grad_enabled():
+            listener.on_gradient(_to_numpy(gradient))
+
+    listener.on_value(_to_numpy(tensor))
+    view = tensor.view_as(tensor)
+    if view.requires_grad:
+        view.register_hook(backward)
+    return view
+
+
+def _floats(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if can_tap(leaf) and leaf.is_floating_point()]
+
+
+def refuses_nan(loss: Any, y_true: Any, y_pred: Any) -> bool:
+    checked = (keras.losses.binary_crossentropy, keras.losses.binary_focal_crossentropy)
+    return (
+        getattr(loss, "fn", None) in checked
+        and can_tap(y_pred)
+        and any(tensor.isnan().any() for tensor in _floats((y_true, y_pred)))
+    )
+
+
+def _op_name(function: Any) -> str:
+    node = torch._C._current_autograd_node()
+    if node is not None:
+        return re.sub(r"Backward\d*$", "", node.name())
+    return str(function.overloadpacket.__name__).title().replace("_", "")
+
+
+class _OpWatcher(TorchDispatchMode):
+    def __init__(self, listener: OpListener) -> None:
+        super().__init__()
+        self._listener = listener
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        outputs = func(*args, **(kwargs or {}))
+        # Fresh memory holds anything, and a view computes nothing.
+        if "empty" in func.__name__ or func.is_view:
+            return outputs
+        bad = [tensor for tensor in _floats(outputs) if not tensor.isfinite().all()]
+        if bad:
+            self._listener(
+                _op_name(func),
+                any(tensor.isnan().any() for tensor in bad),
+                all(tensor.isfinite().all() for tensor in _floats((args, kwargs))),
+            )
+        return outputs
+
+
+def watch_ops(listener: OpListener) -> contextlib.AbstractContextManager[Any]:
+    return _OpWatcher(listener)
