@@ -1,9 +1,15 @@
 """See, check and act on the gradients of any Keras 3 `fit`."""
 
+from keras_gradcb._compute import compute_gradients
+from keras_gradcb._diagnosis import Diagnosis, diagnose
 from keras_gradcb._monitor import GradientMonitor
+from keras_gradcb._origin import Origin, locate_nonfinite
 from keras_gradcb._records import GradientReport
+from keras_gradcb._survey.result import GradientSurvey
+from keras_gradcb._survey.run import survey_gradients
 from keras_gradcb.callbacks.auto_clip import GradientAutoClip
 from keras_gradcb.callbacks.base import GradientCallback
+from keras_gradcb.callbacks.diagnosis import GradientDiagnosis
 from keras_gradcb.callbacks.history import GradientHistory
 from keras_gradcb.callbacks.nan_check import GradientNaNCheck, NonFiniteGradientError
 from keras_gradcb.callbacks.norm_stopping import GradientNormStopping
@@ -13,14 +19,22 @@ from keras_gradcb.callbacks.tensorboard import GradientTensorBoard
 __version__ = "0.1.0"
 
 __all__ = [
+    "Diagnosis",
     "GradientAutoClip",
     "GradientCallback",
+    "GradientDiagnosis",
     "GradientHistory",
     "GradientMonitor",
     "GradientNaNCheck",
     "GradientNormStopping",
     "GradientPrinter",
     "GradientReport",
+    "GradientSurvey",
     "GradientTensorBoard",
     "NonFiniteGradientError",
+    "Origin",
+    "compute_gradients",
+    "diagnose",
+    "locate_nonfinite",
+    "survey_gradients",
 ]

@@ -1,0 +1,50 @@
+"""Times `diagnose` against the first training step on ResNet50 at 32x32, tracing included.
+
+    python benchmarks/diagnosis_time.py
+
+Each measurement has a fresh process, so that neither warms a cache for the other.
+"""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import time
+
+BATCH_SIZE = 128
+REPEATS = 3
+
+
+def measure(task: str) -> float:
+    import keras
+    from diagnosis_parts import application, digit_photos
+
+    import keras_gradcb as gradcb
+
+    x, y = (array[:BATCH_SIZE] for array in digit_photos())
+    model = application(keras.applications.ResNet50)
+    start = time.perf_counter()
+    if task == "diagnose":
+        gradcb.diagnose(model, x, y, batch_size=BATCH_SIZE)
+    else:
+        model.train_on_batch(x, y)
+    return time.perf_counter() - start
+
+
+def in_fresh_process(task: str) -> float:
+    output = subprocess.check_output([sys.executable, __file__, task], text=True)
+    return float(output.split()[-1])
+
+
+def main() -> None:
+    runs = [(in_fresh_process("step"), in_fresh_process("diagnose")) for _ in range(REPEATS)]
+    step, diagnose = (statistics.median(times) for times in zip(*runs, strict=True))
+    print(f"first step {step:.1f} s, diagnose {diagnose:.1f} s, ratio {diagnose / step:.2f}")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        print(measure(sys.argv[1]))
+    else:
+        main()

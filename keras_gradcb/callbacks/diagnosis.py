@@ -1,0 +1,92 @@
+"""Diagnoses a model while it trains."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from keras_gradcb import _arguments
+from keras_gradcb._diagnosis import Diagnosis, Finding, diagnose_batch
+from keras_gradcb._diagnosis.result import describe
+from keras_gradcb.callbacks.base import GradientCallback
+
+
+class GradientDiagnosis(GradientCallback):
+    """Runs `diagnose` during `fit`, and prints each finding when it first appears.
+
+    This catches what only training brings about, such as ReLUs killed by a high learning rate.
+    It looks at a batch that `fit` trains on, so it takes none away and changes nothing.
+
+    Args:
+        epoch_freq: Diagnose at the start, and after every `epoch_freq` epochs. With `"auto"`:
+            at the start, after epochs 1, 2, 4, 8 and so on, and after the last.
+        verbose: 1 prints the findings; 0 is silent.
+
+    Attributes:
+        diagnosis: The latest `Diagnosis`, or `None` before the first.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.layers.Dense(32, "relu"), keras.layers.Dense(1)])
+    >>> model.compile("adam", "mse")
+    >>> callback = GradientDiagnosis()
+    >>> x = np.random.normal(size=(64, 4))
+    >>> _ = model.fit(x, x[:, :1], epochs=2, callbacks=[callback], verbose=0)
+    >>> callback.diagnosis.healthy
+    True
+    """
+
+    _needs_fit = True
+
+    def __init__(self, epoch_freq: int | str = "auto", *, verbose: int = 1) -> None:
+        super().__init__()
+        self.epoch_freq = _arguments.integer_or("epoch_freq", epoch_freq, "auto", 1)
+        self.verbose = _arguments.choice("verbose", verbose, (0, 1))
+        self._start()
+
+    def _start(self) -> None:
+        self.diagnosis: Diagnosis | None = None
+        self._batch: Any = None
+        self._epochs_done = 0
+        self._is_current = False
+        self._announced: set[tuple[str, str, str | None]] = set()
+
+    def _wants_batch(self) -> bool:
+        return self._batch is None
+
+    def _on_batch(self, batch: Any) -> None:
+        # The first batch is kept: it is a full one, and findings then differ only by training.
+        self._batch = batch
+        self._diagnose("at the start of training")
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        self._epochs_done += 1
+        self._is_current = False
+        done = self._epochs_done
+        due = (
+            done.bit_count() == 1
+            if isinstance(self.epoch_freq, str)
+            else done % self.epoch_freq == 0
+        )
+        if due:
+            self._diagnose(f"after epoch {epoch + 1}")
+
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        if self.epoch_freq == "auto" and not self._is_current:
+            self._diagnose("at the end of training")
+        self._batch = None
+        super().on_train_end(logs)
+
+    def _diagnose(self, when: str) -> None:
+        if self._batch is None:
+            return
+        self.diagnosis = diagnose_batch(self.model, self._batch)
+        self._is_current = True
+        new = [f for f in self.diagnosis.findings if _identity(f) not in self._announced]
+        self._announced.update(map(_identity, new))
+        if new and self.verbose:
+            self._say("\n".join([f"GradientDiagnosis, {when}:", *map(describe, new)]))
+
+
+def _identity(finding: Finding) -> tuple[str, str, str | None]:
+    return finding.kind, finding.severity, finding.layer

@@ -1,0 +1,72 @@
+import copy
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import keras_gradcb as gradcb
+
+RNG = np.random.default_rng(0)
+X = RNG.uniform(size=(64, 4)).astype("float32")
+Y = X.sum(axis=1, keepdims=True)
+
+
+def build(*body, optimizer="adam"):
+    model = keras.Sequential([keras.Input([4]), *body, layers.Dense(1, kernel_initializer="ones")])
+    model.compile(optimizer, "mse")
+    return model
+
+
+def test_training_is_unchanged_and_the_generator_loses_no_batch():
+    def train(callbacks):
+        keras.utils.set_random_seed(0)
+        model = build(layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.5))
+        rows = np.random.default_rng(0).integers(64, size=(100, 16))
+        batches = ((X[batch], Y[batch]) for batch in rows)
+        history = model.fit(batches, steps_per_epoch=3, epochs=2, callbacks=callbacks, verbose=0)
+        return history.history["loss"], model.get_weights()
+
+    callback = copy.deepcopy(gradcb.GradientDiagnosis())
+    (plain_loss, plain_weights), (loss, weights) = train([]), train([callback])
+    assert loss == plain_loss
+    for ours, theirs in zip(weights, plain_weights, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    assert callback.diagnosis.healthy
+
+
+def test_relus_killed_by_the_learning_rate_are_reported_once(capsys):
+    hidden = layers.Dense(8, "relu", kernel_initializer="ones", name="hidden")
+    model = build(hidden, optimizer=keras.optimizers.Adam(2.0))
+    callback = gradcb.GradientDiagnosis()
+    model.fit(X, Y, epochs=2, callbacks=[callback], verbose=0)
+    output = " ".join(capsys.readouterr().out.split())
+    assert output.count("Problem: dead at 'hidden'") == 1
+    assert "after epoch 1" in output and "at the start" not in output
+    assert "learning rate (2)" in output
+    assert not callback.diagnosis.healthy
+
+
+@pytest.mark.parametrize(("epoch_freq", "expected"), [("auto", [1, 2, 4, 5]), (3, [3])])
+def test_schedule(epoch_freq, expected, capsys):
+    """`expected` lists the epochs after which the diagnosis is renewed."""
+    model = build(optimizer=keras.optimizers.SGD(0.01))
+    callback = gradcb.GradientDiagnosis(epoch_freq, verbose=0)
+    losses = []
+
+    def note(*_):
+        losses.append(callback.diagnosis.loss)
+
+    true_losses = [float(np.mean((keras.ops.convert_to_numpy(model(X)) - 2 * Y) ** 2))]
+    notes = keras.callbacks.LambdaCallback(on_epoch_end=note, on_train_end=note)
+    model.fit(X, 2 * Y, epochs=5, batch_size=64, callbacks=[callback, notes], verbose=0)
+    seen = [*true_losses, *losses[:4], losses[-1]]
+    renewed = [i for i in range(1, 6) if seen[i] != pytest.approx(seen[i - 1], rel=1e-4)]
+    assert renewed == expected
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("arguments", [{"epoch_freq": 0}, {"epoch_freq": "often"}, {"verbose": 7}])
+def test_bad_arguments(arguments):
+    with pytest.raises(ValueError, match=f"Received: {next(iter(arguments))}="):
+        gradcb.GradientDiagnosis(**arguments)
