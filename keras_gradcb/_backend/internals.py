@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -111,6 +112,15 @@ def build_symbolically(model: Any, batch: Any) -> None:
         private(model, "_symbolic_build")(data_batch=batch)
 
 
+def spare_loss(model: Any) -> dict[str, Any]:
+    """Attributes for `shadowed` under which the model's compiled loss stays unbuilt, if it is."""
+    loss = private(model, "_compile_loss")
+    if loss is None or loss.built:
+        return {}
+    given = private(loss, "_user_loss"), private(loss, "_user_loss_weights")
+    return {"_compile_loss": type(loss)(*given, output_names=loss.output_names)}
+
+
 @contextlib.contextmanager
 def data_adapter(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Iterator[Any]:
     """Keras' own reader for any data that `fit` takes."""
@@ -120,7 +130,8 @@ def data_adapter(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Iterato
     # Not the adapter's epoch hooks: those would let a `PyDataset` reshuffle itself.
     workers = getattr(adapter, "enqueuer", None)
     if workers:
-        workers.start()
+        # Newer versions take the epoch.
+        workers.start(*[0] * len(inspect.signature(workers.start).parameters))
     try:
         yield adapter
     finally:

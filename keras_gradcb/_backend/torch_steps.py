@@ -96,7 +96,10 @@ class TorchGroup(Group):
 
 def make_rehearsal(watcher: Watcher, batch: Any) -> Callable[[Any, np.ndarray], Outcome]:
     model = watcher.model
-    internals.build_symbolically(model, batch)
+    # `fit` reads an extra batch to build the loss, and that draws random numbers. It still must.
+    spare = internals.spare_loss(model)
+    with internals.shadowed(model, **spare):
+        internals.build_symbolically(model, batch)
 
     def run(batch: Any, controls: np.ndarray) -> Outcome:
         parameters = [variable.value for variable in model.trainable_weights]
@@ -107,7 +110,7 @@ def make_rehearsal(watcher: Watcher, batch: Any) -> Callable[[Any, np.ndarray], 
                 parameter.grad = None
             model.train(watcher.training)
             # Without the DDP wrapper, which would wait for the other processes.
-            with internals.shadowed(model, ddp_model=None), torch.enable_grad():
+            with internals.shadowed(model, ddp_model=None, **spare), torch.enable_grad():
                 return _run(watcher, lambda: model.train_step(batch), batch, controls)
         finally:
             for parameter, gradient in zip(parameters, gradients, strict=True):
