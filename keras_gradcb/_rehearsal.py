@@ -15,6 +15,7 @@ from keras_gradcb._backend.watcher import NO_GRADIENTS, Watcher
 from keras_gradcb._records import Plan
 
 _MOST_RETRIES = 32
+_INFINITE = -1  # `tf.data.INFINITE_CARDINALITY`
 _NO_DATA = "The data must hold at least one sample. Received: x with none"
 
 
@@ -44,6 +45,24 @@ def check_model(model: Any) -> None:
         )
 
 
+def is_endless(x: Any) -> bool:
+    """Whether the data says that it never ends. A generator cannot tell."""
+    if isinstance(x, keras.utils.PyDataset):
+        return x.num_batches is None
+    return hasattr(x, "element_spec") and hasattr(x, "cardinality") and x.cardinality() == _INFINITE
+
+
+@contextlib.contextmanager
+def _preserving_generators() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with backend().preserving_generators():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
 @contextlib.contextmanager
 def read_batches(
     x: Any, y: Any, sample_weight: Any, batch_size: int | None
@@ -56,9 +75,9 @@ def read_batches(
     if not shapes or 0 in sizes:
         raise ValueError(_NO_DATA)
     batch_size = batch_size or max(sizes, default=32)
-    # Starting a PyTorch loader draws a random number.
+    # Starting a PyTorch loader draws a random number, and so does a dataset that augments.
     with (
-        backend().preserving_generators(),
+        _preserving_generators(),
         internals.data_adapter(x, y, sample_weight, batch_size) as adapter,
     ):
         if adapter.num_batches == 0:
@@ -152,8 +171,6 @@ class Rehearsal:
         model = self._model
         state = [*internals.forward_state(model), *internals.metric_state(model)]
         self._cleanup.enter_context(backend().preserving([*state, *internals.seed_state(model)]))
-        self._cleanup.enter_context(backend().preserving_generators())
-        self._cleanup.callback(random.setstate, random.getstate())
-        self._cleanup.callback(np.random.set_state, np.random.get_state())
+        self._cleanup.enter_context(_preserving_generators())
         if internals.global_seed_generator() is None:
             self._cleanup.callback(internals.drop_global_seed_generator)

@@ -1,0 +1,1 @@
+"""One pass over a dataset that measures its gradients and trains nothing."""
