@@ -73,9 +73,9 @@ class JaxBackend(Backend):
         return (jax.tree.map(jax.device_put, batch) for batch in adapter.get_jax_iterator())
 
     def compile(
-        self, function: Callable[..., Any], reads: Sequence[Any] = ()
+        self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
     ) -> Callable[..., Any]:
-        @jax.jit
+        @functools.partial(jax.jit, donate_argnums=range(1, 1 + consumes))
         def pure(values: list[Tensor], *args: Any) -> Any:
             with keras.StatelessScope(list(zip(reads, values, strict=True))):
                 return function(*args)

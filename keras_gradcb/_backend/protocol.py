@@ -157,9 +157,12 @@ class Backend(abc.ABC):
         """The batches of a Keras data adapter, as `train_step` gets them."""
 
     def compile(
-        self, function: Callable[..., Any], reads: Sequence[Any] = ()
+        self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
     ) -> Callable[..., Any]:
-        """Compiles a function of tensors that may also read the variables in `reads`."""
+        """Compiles a function of tensors that may also read the variables in `reads`.
+
+        The caller gives up its first `consumes` arguments, so results may take their memory.
+        """
         return function
 
     @abc.abstractmethod

@@ -102,7 +102,7 @@ class TensorFlowBackend(Backend):
         return map(tensorflow_steps.without_optionals, adapter.get_tf_dataset())
 
     def compile(
-        self, function: Callable[..., Any], reads: Sequence[Any] = ()
+        self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
     ) -> Callable[..., Any]:
         return tf.function(function, autograph=False, reduce_retracing=True)
 

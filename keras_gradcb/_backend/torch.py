@@ -101,7 +101,7 @@ class TorchBackend(Backend):
         return adapter.get_torch_dataloader()
 
     def compile(
-        self, function: Callable[..., Any], reads: Sequence[Any] = ()
+        self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
     ) -> Callable[..., Any]:
         return torch.no_grad()(np.errstate(all="ignore")(function))
 
