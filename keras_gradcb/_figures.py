@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ def shortened(name: str, width: int) -> str:
 
 def label_rows(axes: Any, names: Sequence[str]) -> None:
     """Names the rows of a plot: all of them, or as many as fit."""
-    rows = np.unique(np.linspace(0, len(names) - 1, _MOST_ROW_LABELS).round().astype(int))
+    rows = np.arange(0, len(names), math.ceil(len(names) / _MOST_ROW_LABELS))
     axes.set_yticks(rows, [plain(shortened(names[row], 44)) for row in rows], fontsize=7)
     axes.set_ylabel("variable" if len(rows) == len(names) else f"variable (of {len(names)})")
 
