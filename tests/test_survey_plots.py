@@ -58,7 +58,7 @@ def test_plot_sums_shows_the_chosen_variables(model, survey):
     kernel, bias, _ = figure.axes
     sums = survey.sums["m/conv/kernel"]
     np.testing.assert_allclose(kernel.images[0].get_array(), sums.reshape(18, 4) / abs(sums).max())
-    assert (kernel.get_title(), kernel.get_ylabel()) == ("conv/kernel", "3×3×2")
+    assert (kernel.get_title(), kernel.get_ylabel()) == ("conv/kernel", "axes 0–2\n(3×3×2)")
     assert bias.get_title().endswith("/bias")
     assert_readable(figure)
     with pytest.raises(ValueError, match="Received: variables='lstm'"):
@@ -78,7 +78,7 @@ def test_long_names_and_every_rank_stay_readable(survey):
         f"{i}/transformer_encoder_{i}/$^$multi_head_attention/attention_output/kernel": np.ones(
             shape
         )
-        for i, shape in zip(range(45), shapes, strict=False)
+        for i, shape in zip(range(67), shapes, strict=False)
     }
     many = with_variables(survey, sums)
     assert_readable(many.plot())

@@ -13,7 +13,7 @@ from keras_gradcb import _figures
 _CELL_WIDTH, _CELL_HEIGHT = 2.2, 1.75
 _PANEL_WIDTH, _PANEL_HEIGHT = 1.8, 1.0
 _PANEL_LEFT, _PANEL_BOTTOM = 0.3, 0.25
-_HEADER_HEIGHT = 0.95
+_HEADER_HEIGHT = 0.6
 _TITLE_CHARACTERS = 30
 # No more cells than a panel has pixels.
 _MOST_ROWS, _MOST_COLUMNS = 96, 176
@@ -59,7 +59,7 @@ def _draw_variables(axes: Any, norms: dict[str, np.ndarray]) -> None:
     table, rows = np.array(list(norms.values())), np.arange(len(norms))
     means = table.mean(axis=1)
     axes.hlines(rows, table.min(axis=1), table.max(axis=1), linewidth=1, alpha=0.6)
-    axes.plot(np.where(means > 0, means, np.nan), rows, ".", markersize=5 if len(rows) < 60 else 2)
+    axes.plot(np.where(means > 0, means, np.nan), rows, ".", markersize=5 if len(rows) < 100 else 2)
     if means.any():
         axes.set_xscale("log")
     if not means.all():
@@ -112,7 +112,9 @@ def _draw_sum(axes: Any, name: str, values: np.ndarray) -> Any:
     across = f"axis {len(leading)} ({last})" if values.ndim else "scalar"
     axes.set_xlabel(f"{across}, peak {peak:.2g}", fontsize=7, labelpad=2)
     if leading:
-        axes.set_ylabel(_figures.shortened("×".join(map(str, leading)), 18), fontsize=7, labelpad=2)
+        sizes = _figures.shortened("×".join(map(str, leading)), 18)
+        down = f"axis 0 ({sizes})" if len(leading) == 1 else f"axes 0–{len(leading) - 1}\n({sizes})"
+        axes.set_ylabel(down, fontsize=7, labelpad=2)
     return image
 
 

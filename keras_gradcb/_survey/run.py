@@ -113,7 +113,7 @@ class _Tally:
 
     def survey(self) -> GradientSurvey:
         totals = self._totals
-        totals.finish()
+        totals.flush()
         global_norms = np.array(self._global_norms)
         rows = np.delete(np.array(self._rows), self._nonfinite)
         noise = noise_scale(

@@ -34,14 +34,15 @@ class _Accumulator:
                 for p, n in zip(positions, self._sizes, strict=True)
             ]
         )
-        self._add = backend().compile(_add)
+        self._add = backend().compile(_add, consumes=2)
         self.sums: list[Any] = []
         self.absolutes: list[Any] = []
 
     def add(self, gradients: list[Any]) -> Any:
         """Returns a sample of the magnitudes, followed by each variable's largest."""
         if not self.sums:
-            self.sums, self.absolutes = _zeros(gradients), _zeros(gradients)
+            dense = list(map(backend().dense, gradients))
+            self.sums, self.absolutes = _zeros(dense), _zeros(dense)
         shift = np.array(self._random.integers(1 << 30), np.int32)
         self.sums, self.absolutes, sample = self._add(
             self.sums, self.absolutes, gradients, self._positions, shift
@@ -54,7 +55,9 @@ class _Accumulator:
 
 
 def _zeros(gradients: list[Any]) -> list[Any]:
-    return [keras.ops.zeros_like(backend().dense(gradient)) for gradient in gradients]
+    # From NumPy, since JAX would compile a `zeros_like` for each shape.
+    zeros = [np.zeros(g.shape, keras.backend.standardize_dtype(g.dtype)) for g in gradients]
+    return [keras.ops.convert_to_tensor(values, values.dtype.name) for values in zeros]
 
 
 def _add(
@@ -81,26 +84,26 @@ def _add(
 
 
 class Totals:
-    """Element-wise totals over batches, by variable name. Call `finish` before reading them."""
+    """Element-wise totals over batches, by variable name. Call `flush` before reading them."""
 
     def __init__(self) -> None:
         self.sums: dict[str, np.ndarray] = {}
         self.absolutes: dict[str, np.ndarray] = {}
         self.magnitudes = Magnitudes()
+        self._weighted_sums: dict[str, np.ndarray] = {}
         # A step may reach different variables from batch to batch.
         self._accumulators: dict[tuple[str, ...], _Accumulator] = {}
-        self._on_device: tuple[str, ...] = ()
+        # The batches on the device are alike, so their sum also gives their weighted sum.
+        self._names: tuple[str, ...] = ()
+        self._rows = 0
         self._batches = 0
         self._elements = 0
-        self._usual_rows = 0
-        # The sum of gradient × (rows − usual rows), so that ordinary batches need no third total.
-        self._excess: dict[str, Any] = {}
 
     def add(self, gradients: dict[str, Any], rows: int) -> None:
         names, tensors = tuple(gradients), list(gradients.values())
-        if names != self._on_device or self._batches % _BATCHES_ON_DEVICE == 0:
-            self.finish()
-            self._on_device = names
+        if (names, rows) != (self._names, self._rows) or self._batches == _BATCHES_ON_DEVICE:
+            self.flush()
+            self._names, self._rows = names, rows
         if names not in self._accumulators:
             self._accumulators[names] = _Accumulator([backend().dense(t).shape for t in tensors])
         accumulator = self._accumulators[names]
@@ -115,31 +118,23 @@ class Totals:
             values, count = backend().to_numpy(sample), len(accumulator.weights)
             self.magnitudes.add_sample(values[:count], accumulator.weights, float(values.max()))
 
-        self._usual_rows = self._usual_rows or rows
-        if rows != self._usual_rows:
-            for name, tensor in gradients.items():
-                excess = backend().dense(tensor) * float(rows - self._usual_rows)
-                self._excess[name] = self._excess.get(name, 0.0) + excess
-
-    def finish(self) -> None:
-        """Moves the device's totals into `sums` and `absolutes`."""
-        accumulator = self._accumulators.get(self._on_device)
-        if accumulator is None:
+    def flush(self) -> None:
+        """Moves the device's totals into the host's."""
+        if not self._batches:
             return
-        pairs = (self.sums, accumulator.sums), (self.absolutes, accumulator.absolutes)
-        for totals, tensors in pairs:
-            for name, tensor in zip(self._on_device, tensors, strict=False):
-                if name not in totals:
-                    totals[name] = np.zeros(tuple(tensor.shape))
-                totals[name] += backend().to_numpy(tensor)
-            tensors.clear()
+        device = self._accumulators[self._names]
+        for name, total, absolute in zip(self._names, device.sums, device.absolutes, strict=True):
+            values = backend().to_numpy(total).astype(np.float64)
+            if name not in self.sums:
+                for totals in (self.sums, self.absolutes, self._weighted_sums):
+                    totals[name] = np.zeros(values.shape)
+            self.sums[name] += values
+            self._weighted_sums[name] += values * self._rows
+            self.absolutes[name] += backend().to_numpy(absolute)
+        device.sums, device.absolutes, self._batches = [], [], 0
 
     def norm_of_weighted_sum(self) -> float:
         """‖Σ rows × gradient‖ over all variables."""
-        squares = 0.0
-        for name, total in self.sums.items():
-            weighted = total * self._usual_rows
-            if name in self._excess:
-                weighted += backend().to_numpy(self._excess[name])
-            squares += float(np.vdot(weighted, weighted))
-        return math.sqrt(squares)
+        return math.hypot(
+            *(np.linalg.norm(total.ravel()) for total in self._weighted_sums.values())
+        )
