@@ -28,7 +28,7 @@ def measure(task: str) -> float:
     if task == "diagnose":
         gradcb.diagnose(model, x, y, batch_size=BATCH_SIZE)
     else:
-        model.train_on_batch(x, y)
+        model.fit(x, y, batch_size=BATCH_SIZE, verbose=0)
     return time.perf_counter() - start
 
 

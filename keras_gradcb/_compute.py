@@ -10,7 +10,6 @@ import numpy as np
 
 from keras_gradcb import _arguments
 from keras_gradcb._backend import backend
-from keras_gradcb._backend.taps import taps
 from keras_gradcb._rehearsal import Rehearsal, first_batch
 from keras_gradcb._trace import Port, Probe, Trace, depend_on, trace_step
 
@@ -59,7 +58,7 @@ def compute_gradients(
 
 
 def _weight_gradients(model: keras.Model, batch: Any, training: bool) -> dict[str, np.ndarray]:
-    with Rehearsal(model, training, taps().COMPILED) as rehearsal:
+    with Rehearsal(model, training) as rehearsal:
         result = rehearsal.run(batch)
     return {
         name: np.zeros(variable.shape, variable.dtype)

@@ -57,7 +57,6 @@ class Port:
     tapped: bool = False
     is_boolean: bool = False
     bypassed: bool = False  # The loss may use the logits behind this output.
-    repeats: int = 0
     looped: bool = False  # In a compiled loop, whose rounds cannot be told apart.
 
 
@@ -146,8 +145,8 @@ class _PortListener(tapping.TapListener):
         with np.errstate(all="ignore"):
             self.port.gradient = self.probe.read_gradient(self.port, _widened(gradient))
 
-    def on_repeat(self) -> None:
-        self.port.repeats += 1
+    def on_loop(self) -> None:
+        self.port.looped = True
 
 
 @dataclass
@@ -157,13 +156,6 @@ class _FieldListener(tapping.TapListener):
 
     def on_value(self, value: np.ndarray) -> None:
         setattr(self.record, self.attribute, _widened(value).copy())
-
-
-class _RunCounter(tapping.TapListener):
-    count = 0
-
-    def on_value(self, value: np.ndarray) -> None:
-        self.count += 1
 
 
 def _takes_integer_labels(loss: keras.Loss) -> bool:
@@ -326,21 +318,17 @@ class _Recorder:
 
 def trace_step(model: keras.Model, batch: Any, probe: Probe, training: bool = True) -> Trace:
     """Rehearses `model`'s training step on `batch` under `probe`."""
-    taps = tapping.taps()
     # A rehearsal runs the step again while its loss scale overflows. The last run counts.
-    recorder, runs = _Recorder(model, probe), _RunCounter()
+    recorder = _Recorder(model, probe)
 
     def around(step: Callable[[], None]) -> None:
-        nonlocal recorder, runs
-        recorder, runs = _Recorder(model, probe), _RunCounter()
-        taps.tap(ops.zeros(()), runs)
+        nonlocal recorder
+        recorder = _Recorder(model, probe)
         with recorder.recording():
             step()
 
-    with Rehearsal(model, training, taps.COMPILED, around) as rehearsal, taps.session():
+    with Rehearsal(model, training, around=around) as rehearsal, tapping.taps().session():
         result = rehearsal.run(batch)
-    for port in recorder.ports:
-        port.looped = port.repeats >= max(runs.count, 1)
     return Trace(
         calls=recorder.calls,
         ports=recorder.ports,

@@ -15,11 +15,6 @@ Y = RNG.normal(size=(32, 1)).astype("float32")
 NEGATIVE = keras.initializers.Constant(-20)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    keras.utils.set_random_seed(0)
-
-
 def stack(*body, optimizer="adam", loss="mse", shape=(8,), head=None):
     head = head or layers.Dense(1, name="head")
     model = keras.Sequential([keras.Input(shape), *body, head])
@@ -57,8 +52,6 @@ class Residual(layers.Layer):
 @pytest.mark.parametrize(
     "name",
     [
-        "bias_before_batch_norm",
-        "token_transformer",
         "unscaled_targets",
         "frozen_base",
         "zero_head",

@@ -1,5 +1,6 @@
 """Taps: identity operations that report a tensor and the gradient that comes back through it.
 
+A tapped step runs eagerly: it runs once or a few times, so compiling it would not pay.
 This module holds what is the same on every backend, and the private Keras names that it takes.
 """
 
@@ -28,15 +29,12 @@ class TapListener:
     def on_gradient(self, gradient: np.ndarray) -> None:
         """The backward pass has come by."""
 
-    def on_repeat(self) -> None:
-        """The same compiled backward pass is coming by again."""
+    def on_loop(self) -> None:
+        """The tap stands in a compiled loop, whose rounds cannot be told apart."""
 
 
 class Taps(Protocol):
     """What `taps_<backend>.py` provides."""
-
-    COMPILED: bool
-    """Whether a tapped step runs best compiled."""
 
     def session(self) -> AbstractContextManager[None]:
         """Encloses a tapped step. All reports are in when it ends."""

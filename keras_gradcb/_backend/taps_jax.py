@@ -1,4 +1,4 @@
-"""Taps on JAX, which reports through host callbacks so that the tapped step can be compiled.
+"""Taps on JAX. Inside a user's own `jit`, `scan` or `vmap` they report through host callbacks.
 
 The tap is a primitive of its own because `jax.custom_vjp` would forbid the forward-mode
 derivatives that physics-informed networks take.
@@ -17,8 +17,6 @@ from jax.interpreters import ad, batching, mlir
 
 from keras_gradcb._backend.taps import OpListener, TapListener
 
-COMPILED = True
-
 
 class _Site:
     """One tap, and how often it was differentiated: the last time is toward the weights."""
@@ -32,7 +30,7 @@ class _Site:
         if derivative != self.derivatives:
             return
         if self._reported:
-            self.listener.on_repeat()
+            self.listener.on_loop()
         self._reported = True
         self.listener.on_gradient(gradient)
 
@@ -45,8 +43,12 @@ def _send(receiver: Callable[[np.ndarray], None], tensor: Any) -> None:
         jax.debug.callback(lambda array: receiver(np.asarray(array)), x)
         return ()
 
-    send.def_vmap(lambda size, batched, x: (send(x), ()))
-    send(jax.lax.stop_gradient(tensor))
+    tensor = jax.lax.stop_gradient(tensor)
+    if isinstance(tensor, jax.core.Tracer):
+        send.def_vmap(lambda size, batched, x: (send(x), ()))
+        send(tensor)
+    else:
+        receiver(np.asarray(tensor))
 
 
 def _jvp(primals: Any, tangents: Any, *, site: _Site, derivative: int) -> tuple[Any, Any]:
@@ -98,5 +100,5 @@ def tap(tensor: Any, listener: TapListener) -> Any:
 
 
 def watch_ops(listener: OpListener) -> contextlib.AbstractContextManager[None]:
-    """XLA fuses ops, so none can be named."""
+    """JAX has no hook that sees each op."""
     return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Taps on TensorFlow, which runs the tapped step eagerly."""
+"""Taps on TensorFlow."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from tensorflow.python.framework import op_callbacks
 
 from keras_gradcb._backend.seams import intercept
 from keras_gradcb._backend.taps import OpListener, TapListener
-
-COMPILED = False
 
 # False in an inner derivative, such as the du/dx of a physics-informed network.
 _toward_weights = contextvars.ContextVar("toward_weights", default=False)

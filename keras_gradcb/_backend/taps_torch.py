@@ -1,4 +1,4 @@
-"""Taps on PyTorch, which runs the tapped step eagerly."""
+"""Taps on PyTorch."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from keras_gradcb._backend.taps import OpListener, TapListener
-
-COMPILED = False
 
 
 @contextlib.contextmanager
