@@ -1,0 +1,135 @@
+"""The real TensorBoard draws our curves and histograms beside Keras' own, in a real browser."""
+
+import pathlib
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import keras
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from release_support import PRELUDE
+
+import keras_gradcb as gradcb
+
+EPOCHS, STEPS_IN_EPOCH = 4, 3
+PATIENCE_SECONDS = 120
+QUIET_BROWSER = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+
+
+@pytest.fixture(scope="module")
+def log_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logs")
+    keras.backend.clear_session()
+    made = {}
+    exec(PRELUDE, made)
+    callbacks = [
+        keras.callbacks.TensorBoard(folder, histogram_freq=1, write_graph=False),
+        gradcb.GradientTensorBoard(folder),
+    ]
+    made["model"].fit(made["x"], made["y"], epochs=EPOCHS, verbose=0, callbacks=callbacks)
+    return folder
+
+
+def serves_both_runs(address):
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"{address}/data/runs", timeout=10
+        ) as response:
+            runs = response.read()
+    except OSError:
+        return False
+    return b'"gradients"' in runs and b'"train"' in runs
+
+
+@pytest.fixture(scope="module")
+def address(log_dir):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    program = pathlib.Path(sys.executable).with_name("tensorboard")
+    command = [program, "--logdir", log_dir, "--host", "127.0.0.1", "--port", str(port)]
+    address, deadline = f"http://127.0.0.1:{port}", time.monotonic() + PATIENCE_SECONDS
+    with subprocess.Popen(command) as server:
+        try:
+            while not serves_both_runs(address):
+                assert server.poll() is None and time.monotonic() < deadline, "No TensorBoard."
+                time.sleep(0.5)
+            yield address
+        finally:
+            server.terminate()
+
+
+@pytest.fixture(scope="module")
+def page(address):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "This test needs `chromium` on the PATH."
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
+        page = browser.new_page(viewport={"width": 1600, "height": 1000})
+        page.route(lambda url: not url.startswith(address), lambda route: route.abort())
+        expect.set_options(timeout=1000 * PATIENCE_SECONDS)
+        # Without `forceSVG`, curves go to a canvas that cannot be inspected.
+        page.goto(f"{address}/?forceSVG=true#timeseries", timeout=1000 * PATIENCE_SECONDS)
+        yield page
+        browser.close()
+
+
+def find_card(page, kind, tag):
+    page.locator("metrics-tag-filter-component input").fill(f"^{tag}$")
+    card = page.locator(f"metrics-filtered-view {kind}-card")
+    expect(card.locator("tb-truncated-path")).to_have_attribute("title", tag)
+    return card
+
+
+def count_points(path):
+    outline = path.get_attribute("d")
+    assert "NaN" not in outline
+    return len(set(re.findall(r"[ML]([^ML]+)", outline)))
+
+
+@pytest.mark.parametrize(
+    ("tag", "points"),
+    [
+        ("gradients/global_norm", EPOCHS * STEPS_IN_EPOCH),
+        ("gradient_norm/sequential/dense/kernel", EPOCHS),
+        ("update_ratio/sequential/dense/kernel", EPOCHS),
+        ("epoch_loss", EPOCHS),
+    ],
+)
+def test_a_curve_is_drawn(page, tag, points):
+    curve = find_card(page, "scalar", tag).locator("line-chart .series-view svg path").first
+    expect(curve).to_be_visible()
+    assert curve.bounding_box()["width"] > 50
+    assert count_points(curve) == points
+
+
+@pytest.mark.parametrize(
+    ("tag", "run"),
+    [
+        ("gradient_histogram/sequential/dense/kernel", "gradients"),
+        ("gradient_log10/sequential/dense/kernel", "gradients"),
+        ("weight_histogram/sequential/dense/kernel", "gradients"),
+        ("sequential/dense/kernel/histogram", "train"),
+    ],
+)
+def test_a_histogram_is_drawn(page, tag, run):
+    card = find_card(page, "histogram", tag)
+    expect(card.locator(".run")).to_have_text(run)
+    card.scroll_into_view_if_needed()
+    slices = card.locator("tb-histogram g.histogram path")
+    expect(slices).to_have_count(EPOCHS)
+    for outline in slices.all():
+        expect(outline).to_be_visible()
+        assert count_points(outline) >= 30

@@ -1,0 +1,117 @@
+"""The installed package works outside the checkout, and needs only the backend in use."""
+
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+from release_support import PRELUDE, ROOT, page_blocks, read_log
+
+OURS = ("keras_gradcb", "keras-gradcb", "__editable__", "easy-install", "__pycache__")
+TENSORFLOW = ("tensorflow", "tf_keras")
+
+
+def run(*command, folder, backend="tensorflow"):
+    environment = {**os.environ, "KERAS_BACKEND": backend}
+    environment.pop("PYTHONPATH", None)
+    result = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def new_environment(folder, *install, without=()):
+    """Links to the dependencies that are installed here, since fetching them takes gigabytes."""
+    venv.create(folder, symlinks=True)
+    packages = pathlib.Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    for entry in pathlib.Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(OURS + without):
+            (packages / entry.name).symlink_to(entry)
+    python = folder / "bin" / "python"
+    options = ["--no-index", "--no-build-isolation", "--disable-pip-version-check"]
+    run(python, "-m", "pip", "install", *options, *install, folder=folder)
+    return python
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    # From a copy, so that nothing is built into the checkout.
+    source = tmp_path_factory.mktemp("source")
+    shutil.copytree(ROOT / "keras_gradcb", source / "keras_gradcb")
+    for name in ("LICENSE", "README.md", "pyproject.toml", "setup.cfg", "setup.py"):
+        shutil.copy(ROOT / name, source)
+    options = ["--no-deps", "--no-index", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "wheel", *options, ".", folder=source)
+    (built,) = source.glob("*.whl")
+    return built
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_readme_example_runs_from_an_install(source, request, tmp_path):
+    if source == "git" and not (ROOT / ".git").exists():
+        pytest.skip("This copy of the project is no git repository.")
+    package = request.getfixturevalue("wheel") if source == "wheel" else f"git+{ROOT.as_uri()}"
+    python = new_environment(tmp_path / "environment", package)
+    script = PRELUDE + page_blocks("README.md")[0] + "print(gradcb.__file__)"
+    location = pathlib.Path(run(python, "-c", script, folder=tmp_path).splitlines()[-1])
+    assert location.is_relative_to(tmp_path) and location.with_name("py.typed").exists()
+    assert read_log(tmp_path / "logs")["gradients"]["gradients/global_norm"][:2] == [1, 2]
+
+
+@pytest.fixture(scope="module")
+def python_without_tensorflow(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("environment")
+    python = new_environment(folder, "--no-deps", wheel, without=TENSORFLOW)
+    script = "import importlib.util; print(importlib.util.find_spec('tensorflow'))"
+    assert run(python, "-c", script, folder=folder) == "None\n"
+    return python
+
+
+READ_LOG = """
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+print(*EventAccumulator("logs/gradients").Reload().Tags()["tensors"])
+"""
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_the_demo_runs_without_tensorflow(backend, python_without_tensorflow, tmp_path):
+    python = python_without_tensorflow
+    output = run(python, ROOT / "examples" / "digits.py", folder=tmp_path, backend=backend)
+    assert float(output.partition("Held-out accuracy: ")[2].partition("%")[0]) > 90
+    tags = run(python, "-c", READ_LOG, folder=tmp_path).split()
+    assert {"gradients/global_norm", "gradient_histogram/digits/hidden/kernel"} <= set(tags)
+
+
+# Keras itself imports other frameworks if they are installed, so `sys.modules` proves nothing.
+# This hides them from Keras' start-up, and then sees whether a fit brings them in.
+FIT_AND_LIST_FRAMEWORKS = """
+import os, sys
+
+frameworks = {"tensorflow", "jax", "torch"}
+others = frameworks - {os.environ["KERAS_BACKEND"]}
+sys.modules.update(dict.fromkeys(others))
+%s
+model.fit(x, y, verbose=0)
+for name in others:
+    del sys.modules[name]
+
+import keras_gradcb as gradcb
+
+model.fit(x, y, verbose=0, callbacks=[gradcb.GradientTensorBoard(), gradcb.GradientNaNCheck()])
+print(*frameworks & sys.modules.keys())
+"""
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_a_fit_imports_no_other_framework(backend, wheel, tmp_path):
+    python = new_environment(tmp_path / "environment", wheel)
+    prelude = PRELUDE.replace("import keras_gradcb as gradcb", "")
+    output = run(python, "-c", FIT_AND_LIST_FRAMEWORKS % prelude, folder=tmp_path, backend=backend)
+    assert output.split() == [backend]
+    assert read_log(tmp_path / "logs")["gradients"]["gradients/global_norm"] == [4, 5, 6]
