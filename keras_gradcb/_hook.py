@@ -181,6 +181,8 @@ class Hook:
         fingerprint = self._fingerprint() if undecided else None
         with DeferredInterrupt():
             outcome = group.run(batch, controls)
+            if not wants & Wants.GRADIENTS:
+                outcome.gradients = ()
             if not outcome.layout.sites:
                 self._check_step_without_gradients(fingerprint)
             self._record(group, [outcome])

@@ -175,7 +175,8 @@ def _split(grads_and_vars: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[A
     pairs = list(grads_and_vars)
     if not pairs:
         raise ValueError(
-            f"{rule} A `zip` can be read only once. Received: an empty or exhausted {type(grads_and_vars).__name__}"
+            f"{rule} A `zip` can be read only once. Received: an empty or exhausted "
+            f"{type(grads_and_vars).__name__}"
         )
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise TypeError(f"{rule} Received: grads_and_vars with a {type(pairs[0]).__name__}")

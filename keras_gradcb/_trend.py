@@ -67,5 +67,8 @@ class Trend:
         start = statistics.fmean(early)
         # From differences of neighbours, so that a steady fall does not count as noise.
         jumps = [abs(b - a) for a, b in itertools.pairwise(late)]
-        noise = 2 * statistics.median(jumps or [0.0]) / math.sqrt(size)
-        return start - statistics.fmean(late) > max(0.01 * abs(start), noise)
+        noise = 2 * statistics.median(jumps or [0.0])
+        end, least = statistics.fmean(late), 0.01 * abs(start)
+        return start - end > max(least, noise / math.sqrt(size)) or self.first - end > max(
+            least, noise
+        )

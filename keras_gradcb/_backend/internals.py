@@ -77,6 +77,8 @@ def forward_state(model: Any) -> list[Any]:
     for layer in layers(model):
         declared = private(layer, "_non_trainable_variables")
         found += [v for v in declared if v.dtype not in ("int8", "uint8")]
+        if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
+            found += keras.tree.flatten(layer.states)
         if isinstance(layer, keras.layers.SpectralNormalization) and layer.built:
             found.append(layer.kernel)
     return _distinct(found)

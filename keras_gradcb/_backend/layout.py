@@ -63,7 +63,7 @@ class Layout:
     @functools.cached_property
     def _names(self) -> dict[int, str]:
         handed = [v for site in self.sites for v in [*site.variables, *site.missing]]
-        names = name_variables(self._model, handed)
+        names = name_variables(self._model, [*handed, *self._state])
         # A step may hand over the framework's variable instead of Keras' wrapper.
         for variable in self._model.weights:
             raw = id(getattr(variable, "_value", None))

@@ -8,6 +8,8 @@ import keras
 
 from keras_gradcb._backend.internals import private
 
+_MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", None)
+
 
 def is_dynamic_scaler(optimizer: Any) -> bool:
     return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
@@ -25,7 +27,7 @@ def innermost(optimizer: Any) -> list[Any]:
     """The optimizers that do the updating."""
     if is_dynamic_scaler(optimizer):
         return innermost(optimizer.inner_optimizer)
-    if isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ())):
+    if _MULTI_OPTIMIZER in type(optimizer).__mro__:
         return list(optimizer.optimizers)
     return [optimizer]
 

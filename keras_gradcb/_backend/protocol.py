@@ -25,7 +25,7 @@ class Outcome:
     logs: Any
     layout: Layout
     row: np.ndarray
-    gradients: Sequence[Tensor] = ()
+    gradients: Iterable[Tensor] = ()  # May be computed only as they are read.
     extra: Any = None
     batch: Any = None  # Certain to be set only if the batch was bad.
 
@@ -64,7 +64,7 @@ class Group(abc.ABC):
     def run(self, batch: Any, controls: np.ndarray | None) -> Outcome: ...
 
     def run_fused(self, limit: int) -> list[Outcome]:
-        """Runs up to `limit` batches without the host, and none after a bad one. Empty at the end of the data."""
+        """Runs what is left of `limit` batches without the host, and none after a bad one."""
         raise NotImplementedError
 
     def whole(self, batch: Any) -> Any:

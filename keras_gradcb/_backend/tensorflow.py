@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from keras_gradcb._backend import tensorflow_steps
 from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Tensor
@@ -14,9 +15,12 @@ from keras_gradcb._backend.watcher import Watcher
 
 
 class _VariableCell(Cell):
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, graph: Any, like: Tensor) -> None:
+        # `tf.Variable` would be refused in any trace but a function's first.
         with tf.init_scope():
-            self._variable = tf.Variable(tf.zeros(like.shape, like.dtype), trainable=False)
+            self._variable = ResourceVariable(tf.zeros(like.shape, like.dtype), trainable=False)
+        # A graph holds its variables only weakly.
+        graph.add_to_collection("gradcb_cells", self._variable)
 
     def read(self) -> Tensor:
         return self._variable.read_value()
@@ -38,7 +42,7 @@ class TensorFlowBackend(Backend):
         return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
     def nested_cell(self, outer_scope: Any, like: Tensor) -> Cell:
-        return _VariableCell(like)
+        return _VariableCell(outer_scope, like)
 
     def as_gradient(self, value: Any) -> Tensor:
         if isinstance(value, tf.IndexedSlices):

@@ -105,6 +105,9 @@ class _Step:
         # First values of the variables that an eager step creates, by `id`. A traced step
         # needs none: TensorFlow traces it again once they exist.
         self.created: dict[int, Tensor] = {}
+        # XLA rounds the update differently once a gradient is itself an output. Handing out its
+        # negative keeps training bit-identical, which the guard's `cond` does not allow anyway.
+        self.negates = watcher.model.jit_compile and not (watcher.plan.guard or watcher.rehearsal)
 
     @tf.autograph.experimental.do_not_convert
     def run(self, data: tuple[Any, Tensor]) -> Any:
@@ -139,6 +142,8 @@ class _Step:
             return watcher.pack(step, bad, None, extra)
 
         ((key, outputs),) = _across_replicas(conclude, (logs, returned)).items()
+        if self.negates:
+            outputs["gradients"] = [watcher.backend.times(g, -1) for g in outputs["gradients"]]
         return {key: {**outputs, "logs": logs}}
 
     @contextlib.contextmanager
@@ -315,7 +320,11 @@ class TensorFlowGroup(Group):
         return self._runner.step.created.get(id(getattr(variable, "_value", variable)))
 
     def run(self, batch: Any, controls: np.ndarray | None) -> Outcome:
-        return self._runner.watcher.unpack(self._runner.run(batch, _as_tensor(controls)), batch)
+        watcher = self._runner.watcher
+        outcome = watcher.unpack(self._runner.run(batch, _as_tensor(controls)), batch)
+        if self._runner.step.negates:
+            outcome.gradients = (watcher.backend.times(g, -1) for g in outcome.gradients)
+        return outcome
 
     def run_fused(self, limit: int) -> list[Outcome]:
         batch, last, rows = self._runner.run_fused(self._iterator, tf.constant(limit))

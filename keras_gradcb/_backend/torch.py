@@ -90,7 +90,7 @@ class TorchBackend(Backend):
         return np.array(values, np.float64)
 
     def make_runner(self, watcher: Watcher) -> Callable[..., Group]:
-        return functools.partial(torch_steps.TorchGroup, watcher, watcher.model.train_function)
+        return functools.partial(torch_steps.TorchGroup, watcher, torch_steps.make_step(watcher))
 
     def make_rehearsal(
         self, watcher: Watcher, batch: Any, compiled: bool

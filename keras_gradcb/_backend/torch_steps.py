@@ -1,4 +1,4 @@
-"""PyTorch's train step. Keras' own `train_function` runs it, compiled or not."""
+"""PyTorch's train step, eager or under `torch.compile`."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -56,6 +56,9 @@ def _run(watcher: Watcher, train_step: Callable[[], Any], batch: Any, controls: 
         if bad:
             for value, old in zip(values, before, strict=True):
                 value.copy_(old)
+            # Not every step clears all of these before its next backward pass.
+            for variable in watcher.model.trainable_weights:
+                variable.value.grad = None
             if rewind:
                 rewind()
     return watcher.unpack(watcher.pack(step, bad, logs, extra), batch)
@@ -81,17 +84,30 @@ def _apply(
     return original(optimizer, gradients, variables)
 
 
+@functools.cache
+def _separate_inductor(custom_step: bool) -> Callable:
+    """Dynamo does not notice a replaced method, but keeps each compiler's code apart."""
+    return lambda graph, inputs: torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+
+def make_step(watcher: Watcher) -> Callable[[Any], Any]:
+    model, keras_function = watcher.model, watcher.model.train_function
+    if model.jit_compile and not model.run_eagerly:
+        return torch.compile(model.train_step, backend=_separate_inductor(watcher.custom_step))
+    return lambda batch: keras_function([batch])
+
+
 class TorchGroup(Group):
-    def __init__(self, watcher: Watcher, train_function: Callable, batches: Iterable[Any]) -> None:
+    def __init__(self, watcher: Watcher, train_step: Callable, batches: Iterable[Any]) -> None:
         self._watcher = watcher
-        self._train_function = train_function
+        self._train_step = train_step
         self._batches = iter(batches)
 
     def next_batch(self) -> Any:
         return next(self._batches)
 
     def run(self, batch: Any, controls: np.ndarray | None) -> Outcome:
-        return _run(self._watcher, lambda: self._train_function([batch]), batch, controls)
+        return _run(self._watcher, lambda: self._train_step(batch), batch, controls)
 
 
 def make_rehearsal(watcher: Watcher, batch: Any) -> Callable[[Any, np.ndarray], Outcome]:

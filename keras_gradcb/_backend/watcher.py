@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -71,7 +71,7 @@ class Watcher:
         notes: LossNotes,
         batch: Any,
         train_step: Callable[[], Any],
-        applies: dict[str, ApplyHandler],
+        applies: Mapping[str, ApplyHandler],
         more: seams.Handlers,
     ) -> tuple[Any, Any]:
         """Runs one replica's `train_step`. Returns its result and what `around` gave."""
@@ -154,7 +154,7 @@ class Watcher:
 
     def measure(self, outcome: Outcome) -> Measurement:
         values = outcome.row.tolist()
-        return outcome.layout.measurement(values, outcome.gradients, self.optimizer_names)
+        return outcome.layout.measurement(values, list(outcome.gradients), self.optimizer_names)
 
     def _count_rows(self, batch: Any) -> Any:
         for leaf in keras.tree.flatten(batch):
@@ -169,7 +169,7 @@ class Watcher:
         return {name: seams.overriders(keras.optimizers.Optimizer, name) for name in names}
 
     def _optimizer_handlers(
-        self, step: Step, notes: LossNotes, applies: dict[str, ApplyHandler]
+        self, step: Step, notes: LossNotes, applies: Mapping[str, ApplyHandler]
     ) -> seams.Handlers:
         inside = False
 

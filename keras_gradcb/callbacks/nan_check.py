@@ -100,7 +100,7 @@ class GradientNaNCheck(GradientCallback):
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
             self._raise(
                 measurement,
-                f"{self._skips_in_a_row} batches in a row were skipped, so this run is not training. ",
+                f"{self._skips_in_a_row} batches in a row were bad: this run is not training. ",
             )
         if len(self.skipped_steps) == 1 and backend().is_first_process():
             warnings.warn(

@@ -113,7 +113,8 @@ class GradientTensorBoard(GradientCallback):
     def _observe(self, measurement: Measurement) -> None:
         m = measurement
         scalars = dict(m.scalars)
-        if nonfinite := m.fault.nonfinite if m.fault else m.nonfinite:
+        # An overflow that the loss scaler answered is no finding.
+        if nonfinite := m.fault.nonfinite if m.fault else m.applied and m.nonfinite:
             scalars["gradients/nonfinite"] = len(nonfinite)
         histograms: dict[str, np.ndarray] = {}
         if m.completes_step:

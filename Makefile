@@ -1,0 +1,48 @@
+# Every target makes the virtual environment that it needs.
+PYTHON ?= python3
+BACKENDS ?= tensorflow jax torch
+WORKERS ?= 2
+
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test lint test-oldest bench
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/digits.py
+	@echo "(That command is installed here as .venv-demo/bin/tensorboard.)"
+
+test: .venv/ready
+	set -e; for backend in $(BACKENDS); do \
+		echo "== $$backend"; \
+		KERAS_BACKEND=$$backend .venv/bin/pytest -q -n $(WORKERS) --ignore tests/release; \
+	done
+	KERAS_BACKEND=tensorflow .venv/bin/pytest -q -n $(WORKERS) tests/release
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+test-oldest: .venv-oldest/ready
+	KERAS_BACKEND=tensorflow .venv-oldest/bin/pytest -q -n $(WORKERS) --ignore tests/release
+
+bench: .venv/ready
+	.venv/bin/pip install -q wandb
+	set -e; for backend in $(BACKENDS); do for script in speed scale survey; do \
+		KERAS_BACKEND=$$backend .venv/bin/python benchmarks/$$script.py; \
+	done; done
+
+.venv-demo/ready: setup.cfg
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install -q -e ".[examples]"
+	touch $@
+
+.venv/ready: setup.cfg tests/requirements.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q -e ".[dev]" -r tests/requirements.txt
+	touch $@
+
+.venv-oldest/ready: setup.cfg tests/oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q -e ".[dev]" -c tests/oldest.txt
+	touch $@

@@ -1,0 +1,178 @@
+"""Several devices in one process."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+from helpers import (
+    BACKEND,
+    BATCH,
+    Recorder,
+    assert_reports,
+    assert_same,
+    batch_of,
+    data,
+    dense_model,
+    fit,
+    numpy_gradients,
+    only_on,
+    read_log,
+    record,
+    scripted,
+    sgd_gradients,
+    state,
+    stateful_model,
+    values,
+    without_batch,
+)
+from test_auto_clip import GRADIENTS, SETTINGS, reference
+from test_custom_steps import Applies
+
+import keras_gradcb as gradcb
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+
+pytestmark = [
+    only_on("tensorflow", "jax", lacks="several devices in one process"),
+    pytest.mark.filterwarnings("ignore:Step .* is skipped"),
+]
+mirrored = only_on("tensorflow", lacks="tf.distribute")
+
+
+@functools.cache
+def mirrored_strategy():
+    """Only one, since the collectives of two would clash."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.fixture(params={"tensorflow": ["mirrored"], "jax": ["data", "model"]}.get(BACKEND, [None]))
+def distributed(request):
+    """A scope to build a model in. On JAX, it must last through `fit`."""
+    if request.param == "mirrored":
+        return mirrored_strategy().scope
+    if request.param == "data":
+        return keras.distribution.DataParallel().scope
+    mesh = keras.distribution.DeviceMesh((1, 2), ("batch", "model"))
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts["a/kernel"] = (None, "model")
+    return keras.distribution.ModelParallel(layout_map=layouts).scope
+
+
+@pytest.mark.parametrize("guard", [False, True])
+def test_norm_of_the_whole_gradient(distributed, guard, tmp_path):
+    x, y = data()
+    with distributed():
+        model, twin = dense_model(), dense_model()
+        callbacks = [
+            gradcb.GradientTensorBoard(tmp_path),
+            gradcb.GradientNormStopping(1e-9, check="epoch"),
+        ]
+        recorder = record(model, x, y, *callbacks, *[gradcb.GradientNaNCheck()] * guard)
+        fit(twin, x, y)
+    assert_reports(recorder.reports, sgd_gradients(dense_model(), x, y))
+    assert_same(state(model), state(twin), 1e-6 if BACKEND == "jax" else 0)
+    first_loss, _ = numpy_gradients(values(dense_model().weights), *batch_of(0, x, y))
+    assert recorder.reports[0].loss == pytest.approx(first_loss, rel=1e-5)
+    assert read_log(tmp_path)["gradient_histogram/a/kernel"][1][:, 2].sum() == 12
+
+
+@pytest.mark.parametrize("row", [4, 7], ids=["first replica", "second replica"])
+def test_a_nan_on_any_replica_holds_back_all(distributed, row):
+    x, y = data()
+    bad = x.copy()
+    bad[row] = np.nan
+    with distributed():
+        model, twin = stateful_model(), stateful_model()
+        fit(model, bad, y, gradcb.GradientNaNCheck("skip"))
+        fit(twin, *without_batch(1, x, y))
+        assert_same(state(model), state(twin), 1e-5)
+        with pytest.raises(gradcb.NonFiniteGradientError) as caught:
+            fit(model, bad, y, gradcb.GradientNaNCheck())
+    assert list(caught.value.origin.rows) == [row - BATCH], str(caught.value)
+
+
+def test_auto_clip_and_a_loss_scale(distributed):
+    with distributed():
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0))
+        model, x, y = scripted(GRADIENTS, optimizer)
+        callbacks = gradcb.GradientAutoClip(**SETTINGS), gradcb.GradientNaNCheck()
+        fit(model, x, y, *callbacks, batch_size=2)
+    expected = -reference(GRADIENTS.reshape(8, 2, 3).mean(1))[0].sum(0)
+    np.testing.assert_allclose(values(model.weights)[0], expected, atol=1e-4)
+
+
+def test_optimizer_clipping_is_unchanged(distributed):
+    with distributed():
+        model, twin = (dense_model(keras.optimizers.SGD(0.1, clipnorm=0.1)) for _ in range(2))
+        recorder = record(model, *data(), gradcb.GradientNaNCheck())
+        fit(twin, *data())
+    assert_same(state(model), state(twin), 1e-6 if BACKEND == "jax" else 0)
+    assert_reports(recorder.reports[:1], sgd_gradients(dense_model(), *data(1)))
+
+
+def test_embedding(distributed):
+    def build():
+        embedding = keras.layers.Embedding(3, 1, "ones")
+        model = keras.Sequential([keras.Input((), dtype="int32"), embedding])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        return model
+
+    x, y = np.array([1, 1, 1, 2]), np.zeros((4, 1), "float32")
+    with distributed():
+        reports = record(build(), x, y, gradcb.GradientNaNCheck()).reports
+    assert_reports(reports, sgd_gradients(build(), x, y))
+
+
+@mirrored
+def test_custom_step_under_mirrored_strategy(distributed):
+    with distributed():
+        model, twin = dense_model(cls=Applies), dense_model(cls=Applies)
+    assert_reports(
+        record(model, *data(), gradcb.GradientNaNCheck()).reports, sgd_gradients(twin, *data())
+    )
+
+
+@mirrored
+def test_no_second_all_reduce():
+    class Counting(tf.distribute.ReductionToOneDevice):
+        def reduce_implementation(self, op, value, *args, **kwargs):
+            shapes.append(value.values[0].shape)
+            return super().reduce_implementation(op, value, *args, **kwargs)
+
+    counts = []
+    for callbacks in [], [gradcb.GradientNaNCheck()]:
+        shapes = []
+        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], Counting()).scope():
+            model = dense_model()
+        fit(model, *data(), *callbacks)
+        counts.append(shapes.count((3, 4)))
+    assert counts[0] == counts[1] > 0
+
+
+@only_on("jax", lacks="sharded variables")
+def test_no_sharded_gradient_is_gathered(distributed):
+    import jax
+
+    with distributed():
+        model = dense_model(steps_per_execution=2)
+        recorder = Recorder()
+        fit(
+            model,
+            *data(6),
+            recorder,
+            gradcb.GradientNaNCheck(),
+            gradcb.GradientNormStopping(1e-9, check="epoch", start_from_epoch=1),
+        )
+        ((_, open_group),) = model.train_function._gradcb_steps.values()
+        groups = (
+            model.trainable_variables,
+            model.non_trainable_variables,
+            model.optimizer.variables,
+            model.metrics_variables,
+        )
+        state = tuple([v.value for v in group] for group in groups)
+        program = jax.jit(open_group.args[0].run).lower(state, data(1)).compile().as_text()
+    assert_reports(recorder.reports, sgd_gradients(dense_model(), *data(6)))
+    assert "all-gather" not in program

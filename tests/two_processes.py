@@ -1,0 +1,54 @@
+"""One of two processes that train together on loopback: `two_processes.py RANK PORT FOLDER`."""
+
+import json
+import os
+import sys
+
+rank, port, folder = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+
+if os.environ["KERAS_BACKEND"] == "jax":
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 1)
+    jax.distributed.initialize(
+        f"127.0.0.1:{port}",
+        2,
+        rank,
+        coordinator_bind_address=f"127.0.0.1:{port}",
+        cluster_detection_method="deactivate",
+    )
+else:
+    import torch
+
+    torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+
+import keras
+import numpy as np
+from helpers import BACKEND, BATCH, Recorder, data, dense_model, fit, values
+
+import keras_gradcb as gradcb
+
+if BACKEND == "jax":
+    keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
+
+x, y = data(6)
+x[BATCH + 3] = np.nan  # In the second process's half.
+x, y = (a.reshape(6, 2, 2, -1)[:, rank].reshape(12, -1) for a in (x, y))
+
+model, recorder = dense_model(), Recorder(1)
+check, stopping = gradcb.GradientNaNCheck("skip"), gradcb.GradientNormStopping(1e9, patience=4)
+fit(model, x, y, recorder, check, stopping, gradcb.GradientTensorBoard(folder), batch_size=2)
+result = {
+    "norms": recorder.column("global_norm"),
+    "skipped": check.skipped_steps,
+    "stopped": stopping.stopped_step,
+    "weights": [weight.tolist() for weight in values(model.weights)],
+}
+try:
+    fit(model, x, y, gradcb.GradientNaNCheck(), batch_size=2)
+except gradcb.NonFiniteGradientError as error:
+    result["raised"] = error.step
+with open(f"{folder}/{rank}.json", "w") as file:
+    json.dump(result, file)
+if BACKEND == "torch":
+    torch.distributed.destroy_process_group()
