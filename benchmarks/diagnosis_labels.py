@@ -16,11 +16,12 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from diagnosis_held_out import HELD_OUT
 from diagnosis_models import DEVELOPMENT
 from diagnosis_parts import Case
 
 LABELS = Path(__file__).with_suffix(".json")
-COLLECTIONS = {"Development": DEVELOPMENT}
+COLLECTIONS = {"Development": DEVELOPMENT, "Held out": HELD_OUT}
 TRAINS_BELOW = 0.6
 BATCH_SIZE = 32
 

@@ -7,13 +7,11 @@ Each measurement has a fresh process, so that neither warms a cache for the othe
 
 from __future__ import annotations
 
-import statistics
 import subprocess
 import sys
 import time
 
 BATCH_SIZE = 128
-REPEATS = 3
 
 
 def measure(task: str) -> float:
@@ -38,8 +36,7 @@ def in_fresh_process(task: str) -> float:
 
 
 def main() -> None:
-    runs = [(in_fresh_process("step"), in_fresh_process("diagnose")) for _ in range(REPEATS)]
-    step, diagnose = (statistics.median(times) for times in zip(*runs, strict=True))
+    step, diagnose = in_fresh_process("step"), in_fresh_process("diagnose")
     print(f"first step {step:.1f} s, diagnose {diagnose:.1f} s, ratio {diagnose / step:.2f}")
 
 

@@ -75,9 +75,9 @@ def vanishing(flow: Flow, way: Sequence[Node], start: Node | None = None) -> str
         found = [node for node in way if node.record.activation == activation and node.consumers]
         if len(found) > 1 or start in found:
             return (
-                f"Each hidden {activation} passes at most a quarter of the gradient, and the way "
-                f'has {len(found)}. Use activation="relu" with kernel_initializer="he_normal" '
-                "there, or put BatchNormalization before each."
+                f"Each hidden {activation} passes at most a quarter of the gradient, and it "
+                f'meets {len(found)}. Use activation="relu" with kernel_initializer="he_normal" '
+                "in their place, or put BatchNormalization before each."
             )
     if start is not None and (bias := mean_bias(start)) < -1:
         return f"Its bias is {bias:.2g} on average, which switches its units off: start it at zero."

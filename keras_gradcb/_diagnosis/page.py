@@ -19,7 +19,7 @@ _STYLE = """
 .gradcb h2 {font-size: 1.3em} .gradcb h3 {font-size: 1.05em; margin: 1.4em 0 .5em}
 .gradcb .finding {border-left: 5px solid; background: #f5f7f8; padding: 8px 14px; margin: 10px 0}
 .gradcb .finding p {margin: 4px 0}
-.gradcb .scroll {max-height: 640px; overflow: auto; border: 1px solid #dde3e6}
+.gradcb .scroll {max-height: 960px; overflow: auto; border: 1px solid #dde3e6}
 .gradcb img {display: block; margin: auto; max-width: 100%}
 .gradcb table {border-collapse: collapse; width: 100%; font-size: 13px}
 .gradcb th {position: sticky; top: 0; background: #eceff1; overflow-wrap: normal}

@@ -1,0 +1,41 @@
+"""A custom normalization has a finite value and a NaN slope. Find the layer and the rows."""
+
+import keras
+from keras import ops
+from sklearn.datasets import load_digits
+
+import keras_gradcb as gradcb
+
+x, y = load_digits(return_X_y=True)
+x = x / 16
+x[[323, 337]] = 0  # Two blank images: rows 3 and 17 of the eleventh batch.
+
+
+class RMSNorm(keras.layers.Layer):
+    def __init__(self, epsilon: float) -> None:
+        super().__init__(name="norm")
+        self.epsilon = epsilon
+
+    def call(self, inputs):
+        rms = ops.sqrt(ops.mean(ops.square(inputs), axis=-1, keepdims=True) + self.epsilon)
+        return inputs / (rms + 1e-6)  # This epsilon saves the value, but not the root's slope.
+
+
+def build(epsilon: float) -> keras.Model:
+    keras.utils.set_random_seed(0)
+    project = keras.layers.Dense(32, use_bias=False)
+    encoder = keras.Sequential([keras.Input([64]), project, RMSNorm(epsilon)], name="encoder")
+    model = keras.Sequential([keras.Input([64]), encoder, keras.layers.Dense(10, "softmax")])
+    model.compile("adam", "sparse_categorical_crossentropy")
+    return model
+
+
+model = build(epsilon=0.0)
+try:
+    model.fit(x, y, shuffle=False, callbacks=[gradcb.GradientNaNCheck()], verbose=0)
+except gradcb.NonFiniteGradientError as error:
+    print(error)
+
+# The same question without training, on any batch.
+print("In the whole data set,", gradcb.locate_nonfinite(model, x, y))
+print("With an epsilon under the root:", gradcb.locate_nonfinite(build(epsilon=1e-12), x, y))
