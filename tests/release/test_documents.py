@@ -14,6 +14,19 @@ import keras_gradcb as gradcb
 EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 
+# What the sketch of a loop of one's own leaves to the reader.
+OWN_LOOP = """
+import tensorflow as tf
+
+callbacks, optimizer, data = [gradcb.GradientNaNCheck()], model.optimizer, [(x, y)] * 2
+
+
+def step(x, y):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean((model(x) - y) ** 2)
+    return loss, tape.gradient(loss, model.trainable_weights)
+"""
+
 
 def public_docstrings():
     for name in gradcb.__all__:
@@ -36,7 +49,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 def run_blocks(blocks, source):
     namespace = {"__name__": "__main__"}
-    exec(PRELUDE, namespace)
+    exec(PRELUDE + OWN_LOOP, namespace)
     for block in blocks:
         exec(compile(block, source, "exec"), namespace)
     return namespace

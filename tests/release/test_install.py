@@ -11,12 +11,14 @@ import venv
 import pytest
 from release_support import PRELUDE, ROOT, page_blocks, read_log
 
+PACKAGES = pathlib.Path(sysconfig.get_path("purelib"))
 OURS = ("keras_gradcb", "keras-gradcb", "__editable__", "easy-install", "__pycache__")
 TENSORFLOW = ("tensorflow", "tf_keras")
 
 
 def run(*command, folder, backend="tensorflow"):
-    environment = {**os.environ, "KERAS_BACKEND": backend}
+    # PyTorch's threads spin, which is very slow on a busy machine.
+    environment = {**os.environ, "KERAS_BACKEND": backend, "OMP_NUM_THREADS": "1"}
     environment.pop("PYTHONPATH", None)
     result = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600
@@ -29,7 +31,7 @@ def new_environment(folder, *install, without=()):
     """Links to the dependencies that are installed here, since fetching them takes gigabytes."""
     venv.create(folder, symlinks=True)
     packages = pathlib.Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-    for entry in pathlib.Path(sysconfig.get_path("purelib")).iterdir():
+    for entry in PACKAGES.iterdir():
         if not entry.name.startswith(OURS + without):
             (packages / entry.name).symlink_to(entry)
     python = folder / "bin" / "python"
@@ -88,30 +90,28 @@ def test_the_demo_runs_without_tensorflow(backend, python_without_tensorflow, tm
     assert {"gradients/global_norm", "gradient_histogram/digits/hidden/kernel"} <= set(tags)
 
 
-# Keras itself imports other frameworks if they are installed, so `sys.modules` proves nothing.
-# This hides them from Keras' start-up, and then sees whether a fit brings them in.
+# Keras itself imports other frameworks if it finds them. So they come within reach only once it has
+# started, and whatever imports them after that is ours.
 FIT_AND_LIST_FRAMEWORKS = """
-import os, sys
+import sys
 
-frameworks = {"tensorflow", "jax", "torch"}
-others = frameworks - {os.environ["KERAS_BACKEND"]}
-sys.modules.update(dict.fromkeys(others))
-%s
 model.fit(x, y, verbose=0)
-for name in others:
-    del sys.modules[name]
+sys.path.append(sys.argv[1])
 
 import keras_gradcb as gradcb
 
 model.fit(x, y, verbose=0, callbacks=[gradcb.GradientTensorBoard(), gradcb.GradientNaNCheck()])
-print(*frameworks & sys.modules.keys())
+print(*{"tensorflow", "jax", "torch"} & sys.modules.keys())
 """
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_a_fit_imports_no_other_framework(backend, wheel, tmp_path):
-    python = new_environment(tmp_path / "environment", wheel)
-    prelude = PRELUDE.replace("import keras_gradcb as gradcb", "")
-    output = run(python, "-c", FIT_AND_LIST_FRAMEWORKS % prelude, folder=tmp_path, backend=backend)
-    assert output.split() == [backend]
+@pytest.mark.parametrize(("backend", "other"), [("jax", "torch"), ("torch", "jax")])
+def test_a_fit_imports_no_other_framework(backend, other, wheel, tmp_path):
+    folder = tmp_path / "environment"
+    python = new_environment(folder, "--no-deps", wheel, without=(*TENSORFLOW, other))
+    assert (PACKAGES / "tensorflow").exists() and (PACKAGES / other).exists()
+    script = PRELUDE.replace("import keras_gradcb as gradcb", "") + FIT_AND_LIST_FRAMEWORKS
+    assert run(python, "-c", script, PACKAGES, folder=tmp_path, backend=backend).split() == [
+        backend
+    ]
     assert read_log(tmp_path / "logs")["gradients"]["gradients/global_norm"] == [4, 5, 6]
