@@ -86,9 +86,7 @@ def variables(log_dir):
         compare(n, f"50 steps with {n} variables, tracing included", "s", 1)
         for n in ("100", "1000")
     )
-    print(
-        f"Ten times the variables take {many[1] / few[1]:.1f} times as long (plain {many[0] / few[0]:.1f})"
-    )
+    print(f"Time, 1000 variables over 100: {many[1] / few[1]:.1f} (plain {many[0] / few[0]:.1f})")
 
 
 def steps(log_dir):
@@ -99,9 +97,7 @@ def steps(log_dir):
     resident = []
     noting = keras.callbacks.LambdaCallback(on_epoch_end=note)
     train(Workload(dense(4), 1), 10_000, log_dir, epochs=10, callbacks=[noting])
-    print(
-        f"Memory at 100,000 steps over 10,000: {resident[-1] / resident[0]:.3f} ({resident[0]:.0f} MB)"
-    )
+    print(f"Memory, 100,000 steps over 10,000: {resident[-1] / resident[0]:.3f}")
 
 
 def fits(log_dir):

@@ -1,4 +1,4 @@
-"""The same callbacks in a training loop of your own, here on TensorFlow with scikit-learn's digits."""
+"""The same callbacks in a loop of your own, on TensorFlow with scikit-learn's digits."""
 
 import keras
 import tensorflow as tf

@@ -1,13 +1,14 @@
 """The callbacks, for a training loop of the user's own."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 
 from keras_gradcb import _arguments
-from keras_gradcb._backend import backend, internals
+from keras_gradcb._backend import backend, internals, optimizers
 from keras_gradcb._backend.watcher import Watcher, check_shapes
 from keras_gradcb._records import Wants
 from keras_gradcb._run import Run
@@ -79,6 +80,7 @@ class GradientMonitor:
         self._run = run
         self._watcher = Watcher(backend(), self._model, run.plan())
         self._measures: dict[tuple, Callable[..., Any]] = {}
+        self._optimizer_values: list[Any] = []
         self._epochs = 0
         self._in_epoch = False
         return self
@@ -113,6 +115,7 @@ class GradientMonitor:
             )
         gradients, variables = _split(grads_and_vars)
         run.finish_update()
+        self._warn_if_optimizer_is_stale()
         if not self._in_epoch:
             if not self._epochs:
                 run.resume_counting([] if self._optimizer is None else [self._optimizer])
@@ -129,6 +132,10 @@ class GradientMonitor:
         outputs = self._measure(variables)(gradients, loss)
         outcome = self._watcher.unpack(outputs)
         run.record([self._watcher.measure(outcome)])
+        if backend().is_stateless and optimizers.shapes_gradients(self._optimizer):
+            self._optimizer_values = (
+                [] if outcome.bad else [v.value for v in self._optimizer.variables]
+            )
         return not outcome.bad
 
     def end_epoch(self) -> None:
@@ -154,6 +161,20 @@ class GradientMonitor:
         if key not in self._measures:
             self._measures[key] = backend().compile(measure, getattr(optimizer, "variables", ()))
         return self._measures[key]
+
+    def _warn_if_optimizer_is_stale(self) -> None:
+        if self._optimizer_values and all(
+            variable.value is value
+            for variable, value in zip(
+                self._optimizer.variables, self._optimizer_values, strict=False
+            )
+        ):
+            warnings.warn(
+                "The optimizer's variables have not changed since the last `update`, so the loss "
+                "scale or accumulators that the norms rest on may be out of date. After "
+                "`stateless_apply`, assign its results to `optimizer.variables`.",
+                stacklevel=3,
+            )
 
     def _open_run(self) -> Run:
         if self._run is None:

@@ -77,12 +77,12 @@ class WritesWeights(Custom):
         return gradients
 
 
-def check(build, guards=([], [gradcb.GradientNaNCheck("skip")])):
+def check(build, guarded=True):
     x, y = data()
     weights, twin = Weights(), dense_model()
     fit(twin, x, y, weights)
     losses = [numpy_gradients(weights.seen[i], *batch_of(i, x, y))[0] for i in range(4)]
-    for guard in guards:
+    for guard in [[], [gradcb.GradientNaNCheck("skip")]][: 1 + guarded]:
         model = build()
         inputs = [np.insert(a, [4] * BATCH * len(guard), np.nan, axis=0) for a in (x, y)]
         recorder = Recorder(gradient_freq=2)
@@ -108,7 +108,7 @@ def test_custom_step_with_steps_per_execution():
 
 @in_each_mode
 def test_returned_gradients(mode):
-    check(lambda: dense_model(cls=WritesWeights, **mode), guards=[[]])
+    check(lambda: dense_model(cls=WritesWeights, **mode), guarded=False)
     model = dense_model(cls=WritesWeights, **mode)
     with pytest.raises(gradcb.NonFiniteGradientError) as caught:
         fit(model, poisoned(data()[0], 1), data()[1], gradcb.GradientNaNCheck())

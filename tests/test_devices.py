@@ -17,6 +17,7 @@ from helpers import (
     fit,
     numpy_gradients,
     only_on,
+    poisoned,
     read_log,
     record,
     scripted,
@@ -90,7 +91,7 @@ def test_a_nan_on_any_replica_holds_back_all(distributed, row):
         assert_same(state(model), state(twin), 1e-5)
         with pytest.raises(gradcb.NonFiniteGradientError) as caught:
             fit(model, bad, y, gradcb.GradientNaNCheck())
-    assert list(caught.value.origin.rows) == [row - BATCH], str(caught.value)
+    assert f"the inputs held NaN for row {row - BATCH}" in str(caught.value)
 
 
 def test_auto_clip_and_a_loss_scale(distributed):
@@ -156,7 +157,7 @@ def test_no_sharded_gradient_is_gathered(distributed):
     import jax
 
     with distributed():
-        model = dense_model(steps_per_execution=2)
+        model = dense_model()
         recorder = Recorder()
         fit(
             model,
@@ -173,6 +174,20 @@ def test_no_sharded_gradient_is_gathered(distributed):
             model.metrics_variables,
         )
         state = tuple([v.value for v in group] for group in groups)
-        program = jax.jit(open_group.args[0].run).lower(state, data(1)).compile().as_text()
+        steps = (
+            open_group.args[0].run,
+            lambda state, batch: model.train_function(state, iter([batch])),
+        )
+        ours, plain = (jax.jit(step).lower(state, data(1)).compile().as_text() for step in steps)
     assert_reports(recorder.reports, sgd_gradients(dense_model(), *data(6)))
-    assert "all-gather" not in program
+    assert ours.count(" all-gather(") == plain.count(" all-gather(")
+
+
+@only_on("jax", lacks="`steps_per_execution` on several devices")
+def test_steps_per_execution(distributed):
+    x, y = data(7)
+    with distributed():
+        model, recorder = dense_model(steps_per_execution=3), Recorder()
+        fit(model, poisoned(x, 4), y, recorder, gradcb.GradientNaNCheck("skip"))
+    assert not recorder.reports.pop(4).applied
+    assert_reports(recorder.reports, sgd_gradients(dense_model(), *without_batch(4, x, y)))

@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+from custom_steps import apply
 from helpers import (
     BACKEND,
     BATCH,
@@ -11,6 +12,7 @@ from helpers import (
     dense_model,
     fit,
     numpy_gradients,
+    only_on,
     poisoned,
     read_log,
     scripted,
@@ -25,6 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Step .* is skipped")
 def loop(model, x, y, callbacks, epochs=1, container=iter):
     """The documented loop, with the closed form in place of the backend's autodiff."""
     optimizer, weights = model.optimizer, model.trainable_weights
+    if not optimizer.built:
+        optimizer.build(weights)
     with gradcb.GradientMonitor(model, callbacks) as monitor:
         for _ in range(epochs):
             for i in range(len(x) // BATCH):
@@ -34,7 +38,7 @@ def loop(model, x, y, callbacks, epochs=1, container=iter):
                     for g in gradients
                 ]
                 if monitor.update(container(zip(gradients, weights, strict=True)), loss=loss):
-                    optimizer.apply(gradients, weights)
+                    apply(optimizer, gradients, weights)
                 if monitor.stop_training:
                     return
             monitor.end_epoch()
@@ -135,3 +139,11 @@ def test_a_traced_function_is_refused():
     model, _, _ = scripted([1.0])
     with gradcb.GradientMonitor(model, []) as monitor, pytest.raises(RuntimeError, match="traced"):
         trace(lambda g: monitor.update([(g, model.weights[0])]))(keras.ops.ones(1))
+
+
+@only_on("jax", lacks="stateless loops")
+def test_a_loss_scale_that_is_never_assigned_back_warns():
+    model, _, _ = scripted([1.0], keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()))
+    with gradcb.GradientMonitor(model, []) as monitor, pytest.warns(UserWarning, match="assign"):
+        for _ in range(2):
+            monitor.update([(keras.ops.ones(1), model.weights[0])])

@@ -176,3 +176,17 @@ def test_no_trainable_weights_only_warns():
     with pytest.warns(UserWarning, match="trainable weights"):
         recorder = record(model, *data(), gradcb.GradientNaNCheck("skip"))
     assert recorder.reports == []
+
+
+def test_a_layer_with_keras_trainer_mixed_in():
+    trainer = next(c for c in keras.Model.__mro__ if c.__module__.endswith(f"{BACKEND}.trainer"))
+
+    class Trainable(trainer, layers.Dense):
+        def __init__(self):
+            layers.Dense.__init__(self, 1, kernel_initializer="ones")
+            trainer.__init__(self)
+            self.build((None, 3))
+            self.compile(keras.optimizers.SGD(0.1), "mse")
+
+    reports = record(Trainable(), *data(), gradcb.GradientNaNCheck()).reports
+    assert_reports(reports, sgd_gradients(Trainable(), *data()))

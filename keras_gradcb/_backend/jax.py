@@ -29,7 +29,7 @@ class _RefCell(Cell):
 
 class JaxBackend(Backend):
     xp = jnp
-    replays_alone = False
+    is_stateless = True
 
     def scope(self) -> Any:
         with jax.extend.core.take_current_trace() as trace:

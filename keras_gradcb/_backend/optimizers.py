@@ -37,6 +37,14 @@ def count_updates(optimizer: Any) -> int:
     return int(max(counts, default=0))
 
 
+def shapes_gradients(optimizer: Any) -> bool:
+    """Whether the gradient as applied depends on the optimizer's variables."""
+    return optimizer is not None and (
+        is_dynamic_scaler(optimizer)
+        or any(o.gradient_accumulation_steps for o in innermost(optimizer))
+    )
+
+
 def clips(optimizer: Any) -> bool:
     return any(o.clipnorm or o.clipvalue or o.global_clipnorm for o in innermost(optimizer))
 

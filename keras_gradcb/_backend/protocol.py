@@ -86,8 +86,8 @@ class Group(abc.ABC):
 class Backend(abc.ABC):
     # The NumPy-like namespace for the small vectors that `gather` returns.
     xp: ModuleType = keras.ops
-    # Whether each of several processes holds a batch and a model that it can run by itself.
-    replays_alone = True
+    # Whether state is passed around as values, which may be spread over several processes.
+    is_stateless = False
 
     # Inside the step
 

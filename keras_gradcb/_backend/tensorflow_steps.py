@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
 
 from keras_gradcb._backend import internals, layout, optimizers, seams
 from keras_gradcb._backend.losses import LossNotes
@@ -170,50 +171,52 @@ class _Step:
 
         def examine(replicas: list[tuple[list[Tensor], list[Tensor]]]) -> None:
             verdict = step.examine(optimizer, replicas[0][1], variables)
+
+            def apply(gradients: list[Tensor]) -> None:
+                original(optimizer, step.clipped(verdict, gradients), variables)
+
             if self._watcher.rehearsal:
                 return
             if len(replicas) == 1:
+                _run_if(verdict.proceed, lambda: apply(own))
+            else:
                 _run_if(
                     verdict.proceed,
-                    lambda: original(optimizer, step.clipped(verdict, own), variables),
+                    lambda: _apply_on_replicas(step, verdict, optimizer, apply, replicas),
                 )
-                return
-            update = functools.partial(
-                _update_replica, step, verdict, original, optimizer, variables
-            )
-            strategy = tf.distribute.get_strategy()
-            sealed = strategy.experimental_distribute_values_from_function(
-                lambda context: _Sealed(replicas[context.replica_id_in_sync_group])
-            )
-            _run_if(
-                verdict.proceed, lambda: strategy.extended.call_for_each_replica(update, (sealed,))
-            )
 
         return _across_replicas(examine, (own, summed))
 
 
-def _update_replica(
+def _apply_on_replicas(
     step: Step,
     verdict: Verdict,
-    apply: Callable,
     optimizer: Any,
-    variables: list[Any],
-    sealed: _Sealed,
+    apply: Callable[[list[Tensor]], None],
+    replicas: list[tuple[list[Tensor], list[Tensor]]],
 ) -> None:
-    own, summed = sealed.value
+    """Updates from the sums that were measured, so that the optimizer need not sum again."""
     scale = 1.0 if optimizers.is_dynamic_scaler(optimizer) else optimizers.loss_scale(optimizer)
-    if optimizers.clips(optimizer) or math.frexp(scale or 1.0)[0] != 0.5:
-        # Keras clips and unscales before it sums, so the sum cannot stand in for this replica's
-        # share. Its scaler checks the first replica only, which must learn of any overflow.
-        if verdict.overflow is not np.False_:
+    # Keras clips and unscales before it sums. Then a sum cannot stand in for the shares.
+    needs_shares = optimizers.clips(optimizer) or math.frexp(scale or 1.0)[0] != 0.5
+
+    def update(sealed: _Sealed) -> None:
+        own, summed = sealed.value
+        if needs_shares and tf.is_tensor(verdict.overflow):
+            # The scaler checks the first replica only, which must learn of any overflow.
             poison = tf.where(verdict.overflow, np.nan, 1.0)
             own = [g if g is None else step.backend.times(g, poison) for g in own]
-        apply(optimizer, step.clipped(verdict, own), variables)
-        return
-    internals.private(optimizer, "_all_reduce_sum_gradients")
-    seam = (keras.optimizers.Optimizer, "_all_reduce_sum_gradients")
-    with seams.intercept({seam: lambda original, optimizer, pairs: list(pairs)}):
-        apply(optimizer, step.clipped(verdict, summed), variables)
+        apply(own if needs_shares else summed)
+
+    strategy = tf.distribute.get_strategy()
+    sealed = strategy.experimental_distribute_values_from_function(
+        lambda context: _Sealed(replicas[context.replica_id_in_sync_group])
+    )
+    with contextlib.ExitStack() as stack:
+        for inner in [] if needs_shares else optimizers.innermost(optimizer):
+            internals.private(inner, "_all_reduce_sum_gradients")
+            stack.enter_context(internals.shadowed(inner, _all_reduce_sum_gradients=list))
+        strategy.extended.call_for_each_replica(update, (sealed,))
 
 
 def _run_if(condition: Any, action: Callable[[], Any]) -> None:
@@ -358,4 +361,19 @@ def make_rehearsal(
     run = _Step(watcher).run
     if compiled and not model.run_eagerly:
         run = tf.function(run, reduce_retracing=True, jit_compile=model.jit_compile)
-    return lambda batch, controls: watcher.unpack(run((batch, tf.constant(controls))))
+
+    def rehearse(batch: Any, controls: np.ndarray) -> Outcome:
+        with _outside_strategy():
+            return watcher.unpack(run((batch, tf.constant(controls))))
+
+    return rehearse
+
+
+@contextlib.contextmanager
+def _outside_strategy() -> Iterator[None]:
+    """A rehearsal runs the whole batch on one device, even inside a strategy's scope."""
+    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()

@@ -146,7 +146,7 @@ class GradientNaNCheck(GradientCallback):
             return None, "the loss and gradients are finite, so look for huge inputs or targets"
         if fault.weights_written:
             return None, "the step has overwritten the weights that a replay needs"
-        if backend().count_processes() > 1 and not backend().replays_alone:
+        if backend().count_processes() > 1 and backend().is_stateless:
             return None, "one process cannot replay a batch that is spread over several"
         try:
             origin = locate_in_batch(self.model, batch)
