@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from keras_gradcb._extras import require
 
 _MOST_ROW_LABELS = 40
@@ -42,7 +40,7 @@ def shortened(name: str, width: int) -> str:
 
 def label_rows(axes: Any, names: Sequence[str]) -> None:
     """Names the rows of a plot: all of them, or as many as fit."""
-    rows = np.arange(0, len(names), math.ceil(len(names) / _MOST_ROW_LABELS))
+    rows = range(0, len(names), math.ceil(len(names) / _MOST_ROW_LABELS))
     axes.set_yticks(rows, [plain(shortened(names[row], 44)) for row in rows], fontsize=7)
     axes.set_ylabel("variable" if len(rows) == len(names) else f"variable (of {len(names)})")
 
