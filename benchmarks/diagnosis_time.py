@@ -14,7 +14,8 @@ import time
 BATCH_SIZE = 128
 
 
-def measure(task: str) -> float:
+def measure(task: str) -> tuple[float, float]:
+    """Seconds on the clock, and of CPU time, which a busy machine disturbs less."""
     import keras
     from diagnosis_parts import application, digit_photos
 
@@ -22,26 +23,29 @@ def measure(task: str) -> float:
 
     x, y = (array[:BATCH_SIZE] for array in digit_photos())
     model = application(keras.applications.ResNet50)
-    start = time.perf_counter()
+    clock, cpu = time.perf_counter(), time.process_time()
     if task == "diagnose":
         gradcb.diagnose(model, x, y, batch_size=BATCH_SIZE)
     else:
         model.fit(x, y, batch_size=BATCH_SIZE, verbose=0)
-    return time.perf_counter() - start
+    return time.perf_counter() - clock, time.process_time() - cpu
 
 
-def in_fresh_process(task: str) -> float:
+def in_fresh_process(task: str) -> list[float]:
     output = subprocess.check_output([sys.executable, __file__, task], text=True)
-    return float(output.split()[-1])
+    return [float(word) for word in output.split()[-2:]]
 
 
 def main() -> None:
-    step, diagnose = in_fresh_process("step"), in_fresh_process("diagnose")
-    print(f"first step {step:.1f} s, diagnose {diagnose:.1f} s, ratio {diagnose / step:.2f}")
+    times = zip(in_fresh_process("step"), in_fresh_process("diagnose"), strict=True)
+    for kind, (step, diagnose) in zip(("clock", "CPU"), times, strict=True):
+        print(
+            f"{kind}: first step {step:.1f} s, diagnose {diagnose:.1f} s, ratio {diagnose / step:.2f}"
+        )
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        print(measure(sys.argv[1]))
+        print(*measure(sys.argv[1]))
     else:
         main()
