@@ -10,9 +10,11 @@ from helpers import (
     dense_model,
     fit,
     in_each_mode,
+    mean_output,
     poisoned,
     record,
     scripted,
+    sgd_gradients,
     state,
     stateful_model,
     values,
@@ -162,3 +164,26 @@ def test_without_the_check_a_nan_is_reported_and_applied():
     assert recorder.column("nonfinite") == [(), ("m/linear/weight",), ("m/linear/weight",)]
     assert all(recorder.column("applied"))
     assert np.isnan(values(model.weights)[0]).all()
+
+
+@in_each_mode
+def test_the_origin_is_found_under_the_steps_own_dropout_mask(mode):
+    def build(*more):
+        model = keras.Sequential(
+            [
+                keras.Input((1,)),
+                layers.Dense(1, kernel_initializer="ones"),
+                layers.Dropout(0.2, seed=3),
+                *more,
+            ]
+        )
+        model.compile(keras.optimizers.SGD(1.0), mean_output, **mode)
+        return model
+
+    # Each row is a power of two, so the twin's weight change spells out the mask.
+    x = 2.0 ** np.arange(16, dtype="float32")[:, None]
+    ((kernel, _),) = sgd_gradients(build(), x, x, rate=1.0, batch_size=16)
+    dropped = [row for row in range(16) if not round(kernel.item() * 16 * 0.8) >> row & 1]
+    with pytest.raises(gradcb.NonFiniteGradientError) as caught:
+        fit(build(layers.Lambda(keras.ops.log)), x, x, gradcb.GradientNaNCheck(), batch_size=16)
+    assert list(caught.value.origin.rows) == dropped

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from keras_gradcb._backend import tensorflow_steps
+from keras_gradcb._backend import tensorflow_rehearsal, tensorflow_steps
 from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Tensor
 from keras_gradcb._backend.watcher import Watcher
 
@@ -100,7 +100,7 @@ class TensorFlowBackend(Backend):
     def make_rehearsal(
         self, watcher: Watcher, batch: Any, compiled: bool
     ) -> Callable[[Any, np.ndarray], Outcome]:
-        return tensorflow_steps.make_rehearsal(watcher, batch, compiled)
+        return tensorflow_rehearsal.make_rehearsal(watcher, batch, compiled)
 
     def batches(self, adapter: Any) -> Iterable[Any]:
         return map(tensorflow_steps.without_optionals, adapter.get_tf_dataset())

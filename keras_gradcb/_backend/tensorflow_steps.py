@@ -10,7 +10,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
 
 from keras_gradcb._backend import internals, layout, optimizers, seams
 from keras_gradcb._backend.losses import LossNotes
@@ -97,7 +96,7 @@ class _Snapshot:
                     tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
 
 
-class _Step:
+class TensorFlowStep:
     """The function that Keras compiles in place of `train_step`."""
 
     def __init__(self, watcher: Watcher) -> None:
@@ -259,7 +258,7 @@ class Runner:
                 "MirroredStrategy, or the JAX or PyTorch backend for several machines."
             )
         self.watcher = watcher
-        self.step = _Step(watcher)
+        self.step = TensorFlowStep(watcher)
         self._function = internals.make_train_function(model, self.step.run)
         self.run_fused = tf.function(self._run_fused, autograph=False, reduce_retracing=True)
         self._traced = False
@@ -344,36 +343,3 @@ class TensorFlowGroup(Group):
 
 def _as_tensor(controls: np.ndarray | None) -> Tensor:
     return None if controls is None else tf.constant(controls)
-
-
-def make_rehearsal(
-    watcher: Watcher, batch: Any, compiled: bool
-) -> Callable[[Any, np.ndarray], Outcome]:
-    model = watcher.model
-    # Variables must exist before they can be saved for later. A model without `call` cannot be
-    # built symbolically, and one that needs `run_eagerly` cannot be traced.
-    with contextlib.suppress(Exception):
-        internals.build_symbolically(model, batch)
-    if not all(layer.built for layer in internals.layers(model)[1:]):
-        plain = _Step(Watcher(watcher.backend, model, watcher.plan, rehearsal=True))
-        with contextlib.suppress(Exception):
-            tf.function(plain.run).get_concrete_function((batch, tf.ones([1])))
-    run = _Step(watcher).run
-    if compiled and not model.run_eagerly:
-        run = tf.function(run, reduce_retracing=True, jit_compile=model.jit_compile)
-
-    def rehearse(batch: Any, controls: np.ndarray) -> Outcome:
-        with _outside_strategy():
-            return watcher.unpack(run((batch, tf.constant(controls))))
-
-    return rehearse
-
-
-@contextlib.contextmanager
-def _outside_strategy() -> Iterator[None]:
-    """A rehearsal runs the whole batch on one device, even inside a strategy's scope."""
-    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
-    try:
-        yield
-    finally:
-        distribute_lib._pop_per_thread_mode()

@@ -1,0 +1,65 @@
+"""TensorFlow's train step without its update."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
+
+from keras_gradcb._backend import internals, seams
+from keras_gradcb._backend.protocol import Outcome, Tensor
+from keras_gradcb._backend.tensorflow_steps import TensorFlowStep
+from keras_gradcb._backend.watcher import Watcher
+
+
+def make_rehearsal(
+    watcher: Watcher, batch: Any, compiled: bool
+) -> Callable[[Any, np.ndarray], Outcome]:
+    model = watcher.model
+    # Variables must exist before they can be saved for later. A model without `call` cannot be
+    # built symbolically, and one that needs `run_eagerly` cannot be traced.
+    with contextlib.suppress(Exception):
+        internals.build_symbolically(model, batch)
+    if not all(layer.built for layer in internals.layers(model)[1:]):
+        plain = TensorFlowStep(Watcher(watcher.backend, model, watcher.plan, rehearsal=True))
+        with contextlib.suppress(Exception):
+            tf.function(plain.run).get_concrete_function((batch, tf.ones([1])))
+    run = TensorFlowStep(watcher).run
+    if compiled and not model.run_eagerly:
+        run = tf.function(run, reduce_retracing=True, jit_compile=model.jit_compile)
+    handlers = _xla_noise() if model.jit_compile and not compiled else {}
+
+    def rehearse(batch: Any, controls: np.ndarray) -> Outcome:
+        with _outside_strategy(), seams.intercept(handlers):
+            return watcher.unpack(run((batch, tf.constant(controls))))
+
+    return rehearse
+
+
+@contextlib.contextmanager
+def _outside_strategy() -> Iterator[None]:
+    """A rehearsal runs the whole batch on one device, even inside a strategy's scope."""
+    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+def _xla_noise() -> seams.Handlers:
+    """From the same seed XLA draws other numbers, so an eager replay has it draw the masks."""
+
+    def call(original: Callable, layer: Any, inputs: Tensor, training: bool = False) -> Tensor:
+        if not (training and tf.executing_eagerly()):
+            return original(layer, inputs, training=training)
+        draw = tf.function(
+            lambda x: original(layer, x, training=True), jit_compile=True, autograph=False
+        )
+        return draw.get_concrete_function(inputs)(inputs)
+
+    layers = keras.layers
+    noisy = layers.Dropout, layers.AlphaDropout, layers.GaussianDropout, layers.GaussianNoise
+    return {(cls, "call"): call for cls in noisy}
