@@ -39,9 +39,7 @@ def in_fresh_process(task: str) -> list[float]:
 def main() -> None:
     times = zip(in_fresh_process("step"), in_fresh_process("diagnose"), strict=True)
     for kind, (step, diagnose) in zip(("clock", "CPU"), times, strict=True):
-        print(
-            f"{kind}: first step {step:.1f} s, diagnose {diagnose:.1f} s, ratio {diagnose / step:.2f}"
-        )
+        print(f"{kind}: step {step:.1f} s, diagnose {diagnose:.1f} s, ratio {diagnose / step:.2f}")
 
 
 if __name__ == "__main__":
