@@ -70,17 +70,18 @@ class Values:
         if not largest:
             return None, self._size
 
-        def magnitudes() -> Iterator[Any]:
-            # Zeros stand in as the largest value, and are taken out of the last bin below.
-            for chunk in self._chunks():
-                yield xp.abs(chunk) + self._cast(chunk == 0, chunk.dtype) * largest
-
-        low = math.log10(self._fetch([xp.min(chunk) for chunk in magnitudes()]).min())
-        high = math.log10(largest)
-        zeros = int(self._fetch([xp.count_nonzero(c == 0) for c in self._chunks()]).sum())
-        to_natural = math.log(10)
-        counts = self._count(map(xp.log, magnitudes()), low * to_natural, high * to_natural)
-        counts[-1] -= zeros
+        smallest = self._fetch([xp.min(xp.abs(chunk)) for chunk in self._chunks()]).min()
+        zeros = 0
+        if not smallest:
+            zeros = int(self._fetch([xp.count_nonzero(c == 0) for c in self._chunks()]).sum())
+            raised = (xp.abs(c) + self._cast(c == 0, c.dtype) * largest for c in self._chunks())
+            smallest = self._fetch([xp.min(chunk) for chunk in raised]).min()
+        low, high = math.log10(smallest), math.log10(largest)
+        logs = (xp.log(xp.abs(chunk)) for chunk in self._chunks())
+        ends = math.log(smallest), math.log(largest)
+        counts = self._count(logs, *ends)
+        # The logarithm of 0 was clipped into the first bin, or into the only one.
+        counts[0 if ends[0] < ends[1] else -1] -= zeros
         return Histogram(low, high, counts), zeros
 
     @np.errstate(all="ignore")

@@ -187,3 +187,16 @@ def test_the_origin_is_found_under_the_steps_own_dropout_mask(mode):
     with pytest.raises(gradcb.NonFiniteGradientError) as caught:
         fit(build(layers.Lambda(keras.ops.log)), x, x, gradcb.GradientNaNCheck(), batch_size=16)
     assert list(caught.value.origin.rows) == dropped
+
+
+def test_binary_cross_entropy_is_unchanged_and_does_not_raise_on_a_nan():
+    def train(x, y, *callbacks):
+        body = [layers.BatchNormalization(), layers.Dense(1, "sigmoid", kernel_initializer="ones")]
+        model = keras.Sequential([keras.Input((3,)), *body])
+        model.compile("adam", "binary_crossentropy", metrics=["binary_crossentropy"])
+        fit(model, x, (y > 1).astype("float32"), *callbacks)
+        return state(model)
+
+    x, y = data()
+    ours = train(poisoned(x, 1), y, gradcb.GradientNaNCheck("skip"))
+    assert_same(ours, train(*without_batch(1, x, y)), 1e-6 if BACKEND == "jax" else 0)

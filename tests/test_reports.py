@@ -190,3 +190,11 @@ def test_a_layer_with_keras_trainer_mixed_in():
 
     reports = record(Trainable(), *data(), gradcb.GradientNaNCheck()).reports
     assert_reports(reports, sgd_gradients(Trainable(), *data()))
+
+
+def test_a_gradient_that_is_constantly_zero():
+    model = dense_model(middle=[layers.Lambda(lambda x: x * 0 + keras.ops.stop_gradient(x))])
+    assert record(model, *data(1)).reports[0].norms["a/kernel"] == 0
+    model = dense_model(middle=[layers.Lambda(keras.ops.stop_gradient)])
+    report = record(model, *data(1), gradcb.GradientNaNCheck()).reports[0]
+    assert report.norms.get("a/kernel", 0) == 0 < report.global_norm

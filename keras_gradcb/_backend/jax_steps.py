@@ -239,16 +239,22 @@ class Runner:
             model, _Step(watcher).run, steps_per_execution=1
         )
         self.compiled = bool(model.jit_compile and not model.run_eagerly)
+        self.run = jax.jit(self._run, donate_argnums=0) if self.compiled else self._run
         self.run_fused = jax.jit(self._run_fused, donate_argnums=0)
 
-    def run(self, state: Any, batch: Any, controls: Tensor = None) -> tuple[Any, Any]:
-        return self._function(state, iter([(batch, controls)]))
+    def _run(self, state: Any, batch: Any, controls: Tensor = None) -> tuple[Any, Any]:
+        """Returns the state first: donated buffers go to the first outputs of their shape.
+
+        If the gradients took them, every weight and slot would be copied in every step.
+        """
+        outputs, state = self._function(state, iter([(batch, controls)]))
+        return state, outputs
 
     def _run_fused(self, state: Any, stack: Any, start: Tensor, stop: Tensor) -> tuple:
         """Keras' own loop shows only its last step, and cannot leave at a bad one."""
 
         def run(state: Any, index: Tensor) -> tuple[Any, Any]:
-            outputs, state = self.run(state, jax.tree.map(lambda x: x[index], stack))
+            state, outputs = self._run(state, jax.tree.map(lambda x: x[index], stack))
             ((key, parts),) = outputs.items()
             return {key: {"logs": parts["logs"], "row": parts["row"]}}, state
 
@@ -321,7 +327,7 @@ class JaxGroup(Group):
         return self._stacked(self._position - 1)
 
     def run(self, batch: Any, controls: np.ndarray | None) -> Outcome:
-        outputs, state = self._runner.run(self._current_state(), batch, controls)
+        state, outputs = self._runner.run(self._current_state(), batch, controls)
         self._keep(state)
         return self._runner.watcher.unpack(outputs, batch)
 

@@ -18,11 +18,13 @@ from keras_gradcb._records import Fault, Measurement
 STEP_BAD, STEP_BAD_LOSS, STEP_LOSS, STEP_ROWS, STEP_HEADER = range(5)
 RAN, APPLIED, BAD, BAD_LOSS, SCALE, SITE_HEADER = range(6)
 
+_LARGEST_NORM = math.sqrt(np.finfo(np.float32).max)
+_LARGEST_FLOAT64_NORM = math.sqrt(np.finfo(np.float64).max)
+
 
 def largest_norm(variable: Any) -> float:
     """Above this, the gradient's square overflows in the optimizer."""
-    wide = "float64" in str(variable.dtype)
-    return math.sqrt(np.finfo(np.float64 if wide else np.float32).max)
+    return _LARGEST_FLOAT64_NORM if "float64" in str(variable.dtype) else _LARGEST_NORM
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from typing import Any
 
 from keras_gradcb._backend import backend
 
-Seam = tuple[type, str]
+Seam = tuple[Any, str]  # A class or module, and a name in it.
 Handlers = Mapping[Seam, Callable[..., Any]]
 
 
@@ -59,8 +59,8 @@ def overriders(base: type, name: str) -> list[Seam]:
     return list(seams)
 
 
-def _owner(cls: type, name: str) -> type:
-    return next(owner for owner in cls.__mro__ if name in vars(owner))
+def _owner(cls: Any, name: str) -> Any:
+    return next(owner for owner in getattr(cls, "__mro__", [cls]) if name in vars(owner))
 
 
 def _install(seam: Seam) -> None:

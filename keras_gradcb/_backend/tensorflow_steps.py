@@ -306,9 +306,10 @@ class TensorFlowGroup(Group):
         self.can_fuse = not (runner.distributed or self.is_eager)
 
     def next_batch(self) -> Any:
-        return without_optionals(next(self._iterator))
+        return next(self._iterator)
 
     def whole(self, batch: Any) -> Any:
+        batch = without_optionals(batch)
         if not self._runner.distributed:
             return batch
         shares = self._runner.watcher.model.distribute_strategy.experimental_local_results(batch)
@@ -337,7 +338,7 @@ class TensorFlowGroup(Group):
         outcomes = [Outcome(None, shape, row) for row in rows]
         outcomes[-1].logs = outputs["logs"]
         if outcomes[-1].bad:
-            outcomes[-1].batch = without_optionals(batch.get_value())
+            outcomes[-1].batch = batch.get_value()
         return outcomes
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_gradcb._backend import internals, optimizers
+from keras_gradcb._backend import internals, optimizers, seams
 from keras_gradcb._backend.losses import LossNotes
 from keras_gradcb._backend.protocol import Group, Outcome
 from keras_gradcb._backend.step import Step
@@ -42,13 +42,18 @@ def _run(watcher: Watcher, train_step: Callable[[], Any], batch: Any, controls: 
         notes.note_objective(loss)
         return original(loss, *args, **kwargs)
 
+    handlers: dict[seams.Seam, Callable] = {}
+    if watcher.custom_step:
+        handlers[torch.Tensor, "backward"] = backward
+    if watcher.plan.guard or watcher.rehearsal:
+        handlers[torch.nn.functional, "binary_cross_entropy"] = _binary_cross_entropy
     logs, extra = watcher.run(
         step,
         notes,
         batch,
         train_step,
         {"apply": functools.partial(_apply, watcher, step)},
-        {(torch.Tensor, "backward"): backward} if watcher.custom_step else {},
+        handlers,
     )
     logs, returned = watcher.take_returned(logs)
     with torch.no_grad(), np.errstate(all="ignore"):
@@ -62,6 +67,15 @@ def _run(watcher: Watcher, train_step: Callable[[], Any], batch: Any, controls: 
             if rewind:
                 rewind()
     return watcher.unpack(watcher.pack(step, bad, logs, extra), batch)
+
+
+def _binary_cross_entropy(
+    original: Callable, input: Any, target: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """PyTorch raises on a NaN here, in mid-step. Pass it on instead, so that it can be judged."""
+    carried = (input + target) * 0
+    loss = original(input.nan_to_num(0.5), target.nan_to_num(0.5), *args, **kwargs)
+    return loss + (carried if loss.shape == carried.shape else carried.sum())
 
 
 def _apply(

@@ -1,8 +1,7 @@
 """Runs a model's real `train_step` while listening at its optimizers."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -157,7 +156,8 @@ class Watcher:
         return outcome.layout.measurement(values, list(outcome.gradients), self.optimizer_names)
 
     def _count_rows(self, batch: Any) -> Any:
-        for leaf in keras.tree.flatten(batch):
+        plain = isinstance(batch, list | tuple) and hasattr(batch[0], "shape")
+        for leaf in batch if plain else keras.tree.flatten(batch):
             shape = getattr(leaf, "shape", ())
             if getattr(shape, "rank", 0) is None or len(shape):
                 return self.backend.count_rows(leaf)
@@ -173,21 +173,16 @@ class Watcher:
     ) -> seams.Handlers:
         inside = False
 
-        @contextlib.contextmanager
-        def entered() -> Iterator[None]:
-            nonlocal inside
-            inside = True
-            try:
-                yield
-            finally:
-                inside = False
-
         def outermost(handler: ApplyHandler, original: Callable, *args: Any, **kwargs: Any) -> Any:
+            nonlocal inside
             # Wrappers such as `LossScaleOptimizer` call further optimizers.
             if inside:
                 return original(*args, **kwargs)
-            with entered():
+            inside = True
+            try:
                 return handler(original, *args, **kwargs)
+            finally:
+                inside = False
 
         def scale_loss(original: Callable, optimizer: Any, loss: Tensor) -> Tensor:
             notes.note_objective(loss, about_to_scale=True)
