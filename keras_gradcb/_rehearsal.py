@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import itertools
 import random
 from collections.abc import Callable, Iterator
@@ -63,6 +64,16 @@ def _preserving_generators() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+def _not_empty(batches: Iterator[Any]) -> Iterator[Any]:
+    first = next(batches, None)
+    if first is None:
+        raise ValueError(_NO_DATA)
+    yield first
+    # Not `yield from`, which would close the user's generator along with this one.
+    for batch in batches:  # noqa: UP028
+        yield batch
+
+
 @contextlib.contextmanager
 def read_batches(
     x: Any, y: Any, sample_weight: Any, batch_size: int | None
@@ -70,6 +81,8 @@ def read_batches(
     """The batches of any data that `fit` takes, in order, and their number if it is known."""
     if x is None:
         raise ValueError("`x` must be data that `fit` takes. Received: x=None")
+    if inspect.isgenerator(x):
+        x = _not_empty(x)
     shapes = [getattr(leaf, "shape", None) for leaf in keras.tree.flatten(x)]
     sizes = [shape[0] for shape in shapes if shape is not None and len(shape)]
     if not shapes or 0 in sizes:

@@ -11,6 +11,7 @@ import keras_gradcb as gradcb
 
 BACKEND = keras.backend.backend()
 BATCH = 4
+OLDEST_KERAS = keras.version().startswith("3.10.")
 
 # On PyTorch the default is eager already, and `torch.compile` has a test of its own.
 MODES = {

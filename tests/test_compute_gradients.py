@@ -86,7 +86,10 @@ def test_output_gradients_equal_backpropagation_by_hand(trainable):
 def test_output_gradients_include_the_activity_regularizer():
     model = two_layers(activity_regularizer=keras.regularizers.L2(0.5))
     hidden, at_a, _ = by_hand(model)
-    close(gradcb.compute_gradients(model, X, Y, wrt="outputs")["a"], at_a + hidden / len(X))
+    model(X)
+    # Newer versions of Keras divide this penalty by the batch size.
+    share = float(keras.ops.convert_to_numpy(model.losses[0])) / (0.5 * np.sum(hidden**2))
+    close(gradcb.compute_gradients(model, X, Y, wrt="outputs")["a"], at_a + hidden * share)
 
 
 def test_loss_scale_is_taken_out():

@@ -5,6 +5,7 @@ import scipy.sparse
 from helpers import (
     BACKEND,
     BATCH,
+    OLDEST_KERAS,
     Recorder,
     Weights,
     assert_reports,
@@ -247,7 +248,7 @@ def test_ragged_and_absent_inputs(group):
     model.compile(keras.optimizers.SGD(0.1), "mse", steps_per_execution=group)
     fit(
         model,
-        {"rows": tf.RaggedTensor.from_tensor(x), "absent": None},
+        {"rows": tf.RaggedTensor.from_tensor(x), **({} if OLDEST_KERAS else {"absent": None})},
         y,
         recorder,
         gradcb.GradientNaNCheck(),

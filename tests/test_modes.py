@@ -6,6 +6,7 @@ import pytest
 from helpers import (
     BACKEND,
     BATCH,
+    OLDEST_KERAS,
     Recorder,
     Weights,
     assert_reports,
@@ -91,6 +92,8 @@ def builder(optimizer, **fixed):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_optimizer(name):
+    if name == "Muon" and OLDEST_KERAS:
+        pytest.skip("this Keras has no working Muon")
     check_mode(builder(getattr(optimizers, name)), batches=3, bad=1, guards=[True])
 
 
@@ -116,7 +119,7 @@ def test_optimizer_options(arguments):
 def test_constraints():
     def build(**arguments):
         model = dense_model(**arguments)
-        model.weights[0].constraint = lambda weight: weight * 0.9
+        model.weights[0].constraint = keras.constraints.MaxNorm(0.5)
         return model
 
     check_mode(build)

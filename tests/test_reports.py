@@ -30,7 +30,8 @@ import keras_gradcb as gradcb
 @in_each_mode
 def test_reports_equal_the_weight_change_under_sgd(mode):
     x, y = data()
-    recorder = record(dense_model(**mode), x, y, epochs=2)
+    model = dense_model(**mode)
+    recorder = record(model, x, y, epochs=2)
     assert_reports(recorder.reports, sgd_gradients(dense_model(**mode), x, y, epochs=2))
     assert recorder.column("step") == list(range(1, 9))
     assert recorder.column("epoch") == [0] * 4 + [1] * 4
@@ -38,7 +39,7 @@ def test_reports_equal_the_weight_change_under_sgd(mode):
     last = recorder.reports[-1]
     assert list(last.norms) == ["a/kernel", "a/bias", "b/kernel", "b/bias"]
     assert (last.applied, last.nonfinite, last.missing, last.loss_scale) == (True, (), (), None)
-    assert last.optimizer_norms == {"sgd": last.global_norm}
+    assert last.optimizer_norms == {model.optimizer.name: last.global_norm}
     with pytest.raises(dataclasses.FrozenInstanceError):
         last.step = 0
 

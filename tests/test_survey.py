@@ -56,7 +56,8 @@ def assert_matches(result, gradients):
     assert list(result.norms) == list(result.sums) == list(result.mean_abs) == list(gradients)
     for name, by_batch in gradients.items():
         np.testing.assert_allclose(result.norms[name], norms[name], **close)
-        np.testing.assert_allclose(result.sums[name], by_batch.sum(axis=0), **close, strict=True)
+        np.testing.assert_allclose(result.sums[name], by_batch.sum(axis=0), **close)
+        assert result.sums[name].shape == by_batch.shape[1:]
         np.testing.assert_allclose(result.mean_abs[name], abs(by_batch).mean(axis=0), **close)
     global_norms = np.linalg.norm(list(norms.values()), axis=0)
     np.testing.assert_allclose(result.global_norms, global_norms, **close)
