@@ -28,7 +28,7 @@ test-oldest: .venv-oldest/ready
 
 bench: .venv/ready
 	.venv/bin/pip install -q wandb
-	set -e; for backend in $(BACKENDS); do for script in speed scale survey; do \
+	set -e; for backend in $(BACKENDS); do for script in speed scale survey diagnosis_time; do \
 		KERAS_BACKEND=$$backend .venv/bin/python benchmarks/$$script.py; \
 	done; done
 

@@ -6,7 +6,6 @@ Whatever compares peak memory or compile time runs in a fresh process.
 import gc
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -61,30 +60,23 @@ def in_fresh_process(name, ours):
     return float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
 
 
-def compare(name, title, unit, rounds):
-    pairs = [[in_fresh_process(name, ours) for ours in (False, True)] for _ in range(rounds)]
-    ratios = sorted(ours / plain for plain, ours in pairs)
-    plain, ours = map(statistics.median, zip(*pairs, strict=True))
-    print(
-        f"{title}: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}); "
-        f"plain {plain:.1f} {unit}, ours {ours:.1f} {unit}",
-        flush=True,
-    )
+def compare(name, title, unit):
+    plain, ours = in_fresh_process(name, False), in_fresh_process(name, True)
+    print(f"{title}: {ours / plain:.2f} ({ours:.1f} {unit} over {plain:.1f})", flush=True)
     return plain, ours
 
 
 def memory(log_dir):
-    compare("peak_memory", "Peak memory, 50 million parameters, with histograms", "MB", 2)
+    compare("peak_memory", "Peak memory, 50 million parameters, with histograms", "MB")
 
 
 def start(log_dir):
-    compare("first_steps", "Time to the first two steps, ResNet50", "s", 2)
+    compare("first_steps", "Time to the first two steps, ResNet50", "s")
 
 
 def variables(log_dir):
     few, many = (
-        compare(n, f"50 steps with {n} variables, tracing included", "s", 1)
-        for n in ("100", "1000")
+        compare(n, f"50 steps with {n} variables, tracing included", "s") for n in ("100", "1000")
     )
     print(f"Time, 1000 variables over 100: {many[1] / few[1]:.1f} (plain {many[0] / few[0]:.1f})")
 

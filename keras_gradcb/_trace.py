@@ -293,9 +293,6 @@ class _Recorder:
         if _takes_integer_labels(loss) and ops.is_tensor(y_pred):
             y_true = self._check_labels(record, loss.get_config(), y_true, y_pred)
 
-        if self._taps.refuses_nan(loss, y_true, y_pred):
-            return ops.sum(y_pred) * np.nan  # What the other backends would give.
-
         def on_call(original_call: Any, *arguments: Any, **keywords: Any) -> Any:
             values = original_call(*arguments, **keywords)
             self._read(record, "values", values)

@@ -45,9 +45,6 @@ class Taps(Protocol):
     def tap(self, tensor: Any, listener: TapListener) -> Any:
         """Reports the value, and the gradient of a backward pass that leads to weights."""
 
-    def refuses_nan(self, loss: Any, y_true: Any, y_pred: Any) -> bool:
-        """Whether this Keras loss would raise, because its arguments hold NaN."""
-
     def watch_ops(self, listener: OpListener) -> AbstractContextManager[None]:
         """Reports each op whose result is not finite, where the backend can tell."""
 

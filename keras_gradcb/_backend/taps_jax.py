@@ -90,10 +90,6 @@ def can_tap(tensor: Any) -> bool:
     return isinstance(tensor, jax.Array)
 
 
-def refuses_nan(loss: Any, y_true: Any, y_pred: Any) -> bool:
-    return False
-
-
 def tap(tensor: Any, listener: TapListener) -> Any:
     _send(listener.on_value, tensor)
     return _tap.bind(tensor, site=_Site(listener), derivative=0)

@@ -45,10 +45,6 @@ def can_tap(tensor: Any) -> bool:
     return isinstance(tensor, tf.__internal__.EagerTensor) and tf.executing_eagerly()
 
 
-def refuses_nan(loss: Any, y_true: Any, y_pred: Any) -> bool:
-    return False
-
-
 def tap(tensor: Any, listener: TapListener) -> Any:
     def backward(gradient: Any) -> Any:
         if _toward_weights.get():

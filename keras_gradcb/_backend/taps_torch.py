@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import keras
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -53,15 +52,6 @@ def tap(tensor: Any, listener: TapListener) -> Any:
 
 def _floats(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if can_tap(leaf) and leaf.is_floating_point()]
-
-
-def refuses_nan(loss: Any, y_true: Any, y_pred: Any) -> bool:
-    checked = (keras.losses.binary_crossentropy, keras.losses.binary_focal_crossentropy)
-    return (
-        getattr(loss, "fn", None) in checked
-        and can_tap(y_pred)
-        and any(tensor.isnan().any() for tensor in _floats((y_true, y_pred)))
-    )
 
 
 def _op_name(function: Any) -> str:

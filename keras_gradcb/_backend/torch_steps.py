@@ -74,7 +74,7 @@ def _binary_cross_entropy(
 ) -> Any:
     """PyTorch raises on a NaN here, in mid-step. Pass it on instead, so that it can be judged."""
     carried = (input + target) * 0
-    loss = original(input.nan_to_num(0.5), target.nan_to_num(0.5), *args, **kwargs)
+    loss = original(*(t.nan_to_num(0.5, 0.5, 0.5) for t in (input, target)), *args, **kwargs)
     return loss + (carried if loss.shape == carried.shape else carried.sum())
 
 

@@ -36,6 +36,7 @@ class GradientDiagnosis(GradientCallback):
     """
 
     _needs_fit = True
+    _transient = (*GradientCallback._transient, "_batch")
 
     def __init__(self, epoch_freq: int | str = "auto", *, verbose: int = 1) -> None:
         super().__init__()
