@@ -18,7 +18,8 @@ class RMSNorm(keras.layers.Layer):
 
     def call(self, inputs):
         rms = ops.sqrt(ops.mean(ops.square(inputs), axis=-1, keepdims=True) + self.epsilon)
-        return inputs / (rms + 1e-6)  # This epsilon saves the value, but not the root's slope.
+        # This epsilon saves the value, but not the root's slope. The size stays as a feature.
+        return ops.concatenate([inputs / (rms + 1e-6), rms], axis=-1)
 
 
 def build(epsilon: float) -> keras.Model:
@@ -35,6 +36,8 @@ try:
     model.fit(x, y, shuffle=False, callbacks=[gradcb.GradientNaNCheck()], verbose=0)
 except gradcb.NonFiniteGradientError as error:
     print(error)
+else:
+    raise AssertionError("The blank images should have given a NaN.")
 
 # The same question without training, on any batch.
 print("In the whole data set,", gradcb.locate_nonfinite(model, x, y))

@@ -139,7 +139,7 @@ def test_a_step_left_armed_ignores_train_on_batch():
     assert record(model, *data(1)).column("step") == [2]
 
 
-def test_ctrl_c_in_mid_step_lets_the_step_finish(tmp_path):
+def test_ctrl_c_in_mid_step_lets_the_step_finish(tmp_path, request):
     class Interrupting(keras.Model):
         def compute_metrics(self, *args, **kwargs):
             if pending:
@@ -149,13 +149,15 @@ def test_ctrl_c_in_mid_step_lets_the_step_finish(tmp_path):
     pending = []
     arm = keras.callbacks.LambdaCallback(on_train_begin=lambda _: pending.append(signal.SIGINT))
     model, twin = dense_model(cls=Interrupting), dense_model()
-    handler = signal.getsignal(signal.SIGINT)
+    # A background job starts with the signal ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     with pytest.raises(KeyboardInterrupt):
         fit(model, *data(), gradcb.GradientTensorBoard(tmp_path), arm)
     fit(twin, *data(1))
     assert_same(values(model.weights), values(twin.weights), 1e-6)
     assert list(read_log(tmp_path)["gradients/global_norm"]) == [1]
-    assert signal.getsignal(signal.SIGINT) is handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize("group", [1, 3])
