@@ -201,7 +201,7 @@ def test_data_sources_give_the_figures_of_arrays(source, group):
     x, y = data(7)
     model, recorder = dense_model(steps_per_execution=group), Recorder()
     # Keras loses some of a generator's batches if it has to build from them.
-    model.test_on_batch(x, y)
+    model.evaluate(x, y, verbose=0)
     model.optimizer.build(model.trainable_weights)
     fit(model, source(poisoned(x, 4), y), None, recorder, gradcb.GradientNaNCheck("skip"))
     assert not recorder.reports.pop(4).applied
