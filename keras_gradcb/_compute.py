@@ -62,7 +62,7 @@ def _weight_gradients(model: keras.Model, batch: Any, training: bool) -> dict[st
         result = rehearsal.run(batch)
     return {
         name: np.zeros(variable.shape, variable.dtype)
-        if name in result.missing
+        if name not in result.gradients
         else np.array(backend().to_numpy(result.gradients[name]))
         for name, variable in result.variables.items()
     }

@@ -320,3 +320,18 @@ def test_gradients_cleared_in_place():
             return logs
 
     check(lambda: dense_model(cls=Clears))
+
+
+def test_a_weight_that_the_step_leaves_out_has_zero_gradient():
+    class LastLayerOnly(Custom):
+        def step(self, x, y):
+            weights = self.trainable_weights[2:]
+            loss, gradients = gradients_of(lambda: self.error(x, y), weights)
+            apply(self.optimizer, gradients, weights)
+            return {"loss": loss}
+
+    model = dense_model(cls=LastLayerOnly)
+    model.optimizer.build(model.trainable_weights[2:])
+    _, expected = numpy_gradients(values(model.weights), *data())
+    gradients = list(gradcb.compute_gradients(model, *data()).values())
+    assert_same(gradients, [0 * expected[0], 0 * expected[1], *expected[2:]], 1e-5)

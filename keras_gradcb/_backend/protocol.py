@@ -137,6 +137,9 @@ class Backend(abc.ABC):
     def join(self, parts: Sequence[Any]) -> Tensor:
         """Scalars, flags and `xp` vectors as one vector of their widest float type."""
 
+    def unstack(self, vector: Tensor) -> list[Tensor]:
+        return list(vector)
+
     def count_rows(self, tensor: Tensor) -> Any:
         return tensor.shape[0]
 

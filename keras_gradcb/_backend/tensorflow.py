@@ -91,6 +91,9 @@ class TensorFlowBackend(Backend):
             return tf.stack(tensors) if tensors else tf.zeros([0], dtype)
         return tf.concat([t if t.shape.rank == 1 else tf.reshape(t, [1]) for t in tensors], 0)
 
+    def unstack(self, vector: Tensor) -> list[Tensor]:
+        return tf.unstack(vector)
+
     def count_rows(self, tensor: Tensor) -> Any:
         return tf.cast(tf.shape(tensor)[0], tf.int32)
 
