@@ -21,10 +21,16 @@ from workloads import Workload, dense
 
 def train(workload, steps, log_dir, **arguments):
     callbacks = [*(three_callbacks(log_dir) if log_dir else []), *arguments.pop("callbacks", [])]
-    start = time.perf_counter()
     x, y = workload.data(steps)
+    # Until the last step, since TensorFlow can take long to dispose of its data iterator.
+    times = [time.perf_counter()] * 2
+
+    def note(batch, logs):
+        times[1] = time.perf_counter()
+
+    callbacks.append(keras.callbacks.LambdaCallback(on_train_batch_end=note))
     workload.model.fit(x, y, workload.batch_size, verbose=0, callbacks=callbacks, **arguments)
-    return time.perf_counter() - start
+    return times[1] - times[0]
 
 
 def peak_memory(log_dir):
