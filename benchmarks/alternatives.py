@@ -7,13 +7,13 @@ from workloads import WORKLOADS
 
 
 def alternatives(name, log_dir):
-    """Label to a model that logs its own gradients, and the share of the steps to time it on."""
+    """Label to a model that logs its own gradients."""
     make = {"tensorflow": recipe, "torch": wandb_watch}.get(keras.backend.backend())
     if make is None:
         return {}
-    found = {make.__name__: (make(name, log_dir, histograms=False), 1.0)}
+    found = {make.__name__: make(name, log_dir, histograms=False)}
     if name == "mlp":
-        found[f"{make.__name__}, histograms every step"] = make(name, log_dir, histograms=True), 0.1
+        found[f"{make.__name__}, histograms every step"] = make(name, log_dir, histograms=True)
     return found
 
 
@@ -43,7 +43,7 @@ def recipe(name, log_dir, histograms):
 
     plain = WORKLOADS[name]().model
     model = Recipe(plain.inputs[0], plain.outputs[0])
-    model.compile("adam", plain.loss)
+    model.compile(plain.optimizer, plain.loss)
     return model
 
 

@@ -15,8 +15,7 @@ import weakref
 
 import keras
 import numpy as np
-from speed import three_callbacks
-from workloads import Workload, dense
+from workloads import Workload, dense, three_callbacks
 
 
 def train(workload, steps, log_dir, **arguments):

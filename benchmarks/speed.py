@@ -1,72 +1,116 @@
-"""Step time over a plain `fit`, in alternating runs: `python benchmarks/speed.py [workload ...]`.
+"""Step time over a plain step: `python benchmarks/speed.py [workload ...]`.
 
-Each run is one whole `fit` of one epoch, so ours pays for a histogram step, opening the log and
-closing it in every run.
+A machine's speed drifts within a second, so the contenders take short turns inside one `fit`.
+"plain again" shows what noise is left.
 """
 
 import argparse
 import os
+import random
 import statistics
 import tempfile
 import time
 
 import keras
 from alternatives import alternatives
-from workloads import WORKLOADS
+from workloads import WORKLOADS, three_callbacks
 
-import keras_gradcb as gradcb
-
-STEPS = {"tiny": 500, "mlp": 80, "cnn": 30, "lstm": 60, "transformer": 25}
-
-
-def three_callbacks(log_dir, **logging):
-    return [
-        gradcb.GradientTensorBoard(log_dir, **logging),
-        gradcb.GradientNaNCheck(),
-        gradcb.GradientNormStopping(1e-30, verbose=0),
-    ]
+NEVER = 10**9
+TURN_SECONDS = 0.06
+FEWEST_TIMED_STEPS = 2
 
 
-def compare(name, rounds, log_dir, with_alternatives):
+class Contender(keras.callbacks.Callback):
+    """Times its turns: the steps after the first, and the callbacks' last work, such as a write."""
+
+    # Or Keras would wait for each plain step to end, which it does not do for users.
+    async_safe = True
+
+    def __init__(self, train_function, callbacks=()):
+        super().__init__()
+        self.train_function = train_function
+        self.callbacks = [*callbacks, self]
+        self.step_times = []
+
+    def steps_in_turn(self):
+        fitting = round(TURN_SECONDS / min(self.step_times)) if self.step_times else 0
+        return 1 + max(FEWEST_TIMED_STEPS, fitting)
+
+    def on_train_begin(self, logs=None):
+        self._step_ends = []
+
+    def on_train_batch_end(self, batch, logs=None):
+        self._step_ends.append(time.perf_counter())
+
+    def on_epoch_end(self, epoch, logs=None):
+        self._epoch_end = time.perf_counter()
+
+    def on_train_end(self, logs=None):
+        ends, last_work = self._step_ends, time.perf_counter() - self._epoch_end
+        self.step_times.append((max(ends) - min(ends)) / (len(ends) - 1) + last_work / len(ends))
+
+
+class Turns(keras.callbacks.CallbackList):
+    """Hands a running `fit` to one contender after another. Each sees a short fit of its own."""
+
+    def __init__(self, model, schedule):
+        super().__init__(add_history=True, model=model)
+        self._trained = model
+        self._schedule = list(schedule)
+        self._steps_left = 0
+
+    def on_train_batch_begin(self, batch, logs=None):
+        if not self._steps_left:
+            contender = self._schedule.pop(0)
+            self._steps_left = contender.steps_in_turn()
+            self._trained.train_function = contender.train_function
+            self._turn = keras.callbacks.CallbackList(
+                contender.callbacks, model=self._trained, verbose=0
+            )
+            self._turn.on_train_begin()
+            self._turn.on_epoch_begin(0)
+        self._turn.on_train_batch_begin(batch, logs)
+
+    def on_train_batch_end(self, batch, logs=None):
+        self._turn.on_train_batch_end(batch, logs)
+        self._steps_left -= 1
+        if not self._steps_left:
+            self._turn.on_epoch_end(0)
+            self._turn.on_train_end()
+            self._trained.stop_training = not self._schedule
+
+
+def train_function_of(model, workload):
+    model.fit(*workload.data(1), workload.batch_size, verbose=0)
+    return model.train_function
+
+
+def compare(name, log_dir, options):
     workload = WORKLOADS[name]()
-    x, y = workload.data(STEPS[name])
-    first_weights = workload.model.get_weights()
-
-    def contender(model, callbacks=(), share=1.0):
-        """`share` shortens the runs of the slow ones."""
-        timed_steps = int(STEPS[name] * share)
-
-        def seconds_a_step(steps=timed_steps):
-            rows = steps * workload.batch_size
-            # Memorising the random labels would change the gradients from run to run.
-            model.set_weights(first_weights)
-            start = time.perf_counter()
-            model.fit(x[:rows], y[:rows], workload.batch_size, verbose=0, callbacks=list(callbacks))
-            return (time.perf_counter() - start) / steps
-
-        return seconds_a_step
-
-    runs = {
-        "plain": contender(workload.model),
-        "ours": contender(workload.model, three_callbacks(log_dir)),
+    plain = train_function_of(workload.model, workload)
+    contenders = {
+        "plain": Contender(plain),
+        "plain again": Contender(plain),
+        # The step is compiled as it is by default, ready for a histogram.
+        "ours": Contender(plain, three_callbacks(log_dir, histogram_steps=NEVER)),
     }
     if name == "mlp":
         every_step = three_callbacks(log_dir, histogram_steps=1)
-        runs["ours, histograms every step"] = contender(workload.model, every_step, 0.25)
-    if with_alternatives:
-        for label, (model, share) in alternatives(name, log_dir).items():
-            runs[label] = contender(model, share=share)
+        contenders["ours, histograms every step"] = Contender(plain, every_step)
+    if not options.only_ours:
+        for label, model in alternatives(name, log_dir).items():
+            contenders[label] = Contender(train_function_of(model, workload))
 
-    for run in runs.values():
-        run(steps=3)
-    times = {label: [] for label in runs}
-    for index in range(rounds):
-        for label in list(runs)[:: -1 if index % 2 else 1]:
-            times[label].append(runs[label]())
-    plain = times.pop("plain")
-    print(f"{name}: a plain step takes {statistics.median(plain) * 1000:.2f} ms")
-    for label, seconds in times.items():
-        ratios = [ours / base for ours, base in zip(seconds, plain, strict=True)]
+    order, everyone = random.Random(0), list(contenders.values())
+    # The first round only warms up.
+    rounds = [order.sample(everyone, len(everyone)) for _ in range(1 + options.rounds)]
+    turns = Turns(workload.model, (contender for round_ in rounds for contender in round_))
+    workload.model.fit(*workload.data(500), workload.batch_size, epochs=NEVER, callbacks=turns)
+
+    base = contenders.pop("plain").step_times[1:]
+    print(f"{name}: a plain step takes {statistics.median(base) * 1000:.2f} ms")
+    for label, contender in contenders.items():
+        ratios = [a / b for a, b in zip(contender.step_times[1:], base, strict=True)]
         low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
         print(f"  {label:<36} {middle:5.2f}  (quartiles {low:.2f} to {high:.2f})", flush=True)
 
@@ -74,10 +118,10 @@ def compare(name, rounds, log_dir, with_alternatives):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only-ours", action="store_true")
+    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--only-ours", action="store_true", help="leave out the alternatives")
     arguments = parser.parse_args()
     print(f"{keras.backend.backend()}, Keras {keras.version()}, {os.cpu_count()} cores")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name in arguments.workloads:
-            compare(name, arguments.rounds, folder, not arguments.only_ours)
+            compare(name, folder, arguments)

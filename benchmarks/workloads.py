@@ -6,6 +6,8 @@ import keras
 import numpy as np
 from keras import layers
 
+import keras_gradcb as gradcb
+
 
 @dataclasses.dataclass
 class Workload:
@@ -15,7 +17,8 @@ class Workload:
 
     def __post_init__(self):
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        self.model.compile("adam", loss)
+        # So small a rate that the gradients stay alike for the length of a benchmark.
+        self.model.compile(keras.optimizers.Adam(1e-6), loss)
 
     def data(self, steps):
         random = np.random.default_rng(0)
@@ -25,6 +28,15 @@ class Workload:
         else:
             x = random.standard_normal(shape, dtype="float32")
         return x, random.integers(10, size=len(x), dtype="int32")
+
+
+def three_callbacks(log_dir, **logging):
+    """What the benchmarks call "ours"."""
+    return [
+        gradcb.GradientTensorBoard(log_dir, **logging),
+        gradcb.GradientNaNCheck(),
+        gradcb.GradientNormStopping(1e-30, verbose=0),
+    ]
 
 
 def dense(inputs, *widths):
