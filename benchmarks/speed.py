@@ -5,64 +5,50 @@ A machine's speed drifts within a second, so the contenders take short turns ins
 """
 
 import argparse
+import dataclasses
 import os
 import random
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 
 import keras
 from alternatives import alternatives
 from workloads import WORKLOADS, three_callbacks
 
 NEVER = 10**9
-TURN_SECONDS = 0.06
+TURN_SECONDS = 0.1
 FEWEST_TIMED_STEPS = 2
 
 
-class Contender(keras.callbacks.Callback):
-    """Times its turns: the steps after the first, and the callbacks' last work, such as a write."""
+@dataclasses.dataclass
+class Contender:
+    train_function: Callable
+    callbacks: list = dataclasses.field(default_factory=list)
+    step_times: list = dataclasses.field(default_factory=list)
 
-    # Or Keras would wait for each plain step to end, which it does not do for users.
-    async_safe = True
-
-    def __init__(self, train_function, callbacks=()):
-        super().__init__()
-        self.train_function = train_function
-        self.callbacks = [*callbacks, self]
-        self.step_times = []
-
-    def steps_in_turn(self):
+    def steps_to_time(self):
         fitting = round(TURN_SECONDS / min(self.step_times)) if self.step_times else 0
-        return 1 + max(FEWEST_TIMED_STEPS, fitting)
-
-    def on_train_begin(self, logs=None):
-        self._step_ends = []
-
-    def on_train_batch_end(self, batch, logs=None):
-        self._step_ends.append(time.perf_counter())
-
-    def on_epoch_end(self, epoch, logs=None):
-        self._epoch_end = time.perf_counter()
-
-    def on_train_end(self, logs=None):
-        ends, last_work = self._step_ends, time.perf_counter() - self._epoch_end
-        self.step_times.append((max(ends) - min(ends)) / (len(ends) - 1) + last_work / len(ends))
+        return max(FEWEST_TIMED_STEPS, fitting)
 
 
 class Turns(keras.callbacks.CallbackList):
-    """Hands a running `fit` to one contender after another. Each sees a short fit of its own."""
+    """Hands a running `fit` to one contender after another. Each sees a short fit of its own.
+
+    A turn's clock runs from the end of its first step until its callbacks have closed their files.
+    """
 
     def __init__(self, model, schedule):
         super().__init__(add_history=True, model=model)
         self._trained = model
         self._schedule = list(schedule)
-        self._steps_left = 0
+        self._turn = None
 
     def on_train_batch_begin(self, batch, logs=None):
-        if not self._steps_left:
-            contender = self._schedule.pop(0)
-            self._steps_left = contender.steps_in_turn()
+        if self._turn is None:
+            self._contender = contender = self._schedule.pop(0)
+            self._steps, self._timed = -1, contender.steps_to_time()
             self._trained.train_function = contender.train_function
             self._turn = keras.callbacks.CallbackList(
                 contender.callbacks, model=self._trained, verbose=0
@@ -73,11 +59,17 @@ class Turns(keras.callbacks.CallbackList):
 
     def on_train_batch_end(self, batch, logs=None):
         self._turn.on_train_batch_end(batch, logs)
-        self._steps_left -= 1
-        if not self._steps_left:
+        self._steps += 1
+        if self._steps == 0:
+            float(logs["loss"])  # Waits for the step, which on JAX may still run.
+            self._start = time.perf_counter()
+        elif self._steps == self._timed:
             self._turn.on_epoch_end(0)
             self._turn.on_train_end()
-            self._trained.stop_training = not self._schedule
+            self._contender.step_times.append((time.perf_counter() - self._start) / self._timed)
+            # On JAX, reading a callback's model also settles its state, as an epoch's end would.
+            self._turn.model.stop_training = not self._schedule
+            self._turn = None
 
 
 def train_function_of(model, workload):
