@@ -11,10 +11,9 @@ import weakref
 from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from keras_gradcb._backend import backend
+from keras_gradcb._event_format import Encoder, file_header
 
 _FLUSH_SECONDS = 2.0
 _files_made = itertools.count()
@@ -38,45 +37,23 @@ class EventLog:
             os.makedirs(directory, exist_ok=True)
             self._file = open(self._path, "wb")  # noqa: SIM115
         self._close_file = weakref.finalize(self, _close_quietly, self._file)
-        self._records = RecordWriter(self._file)
-        self._lock = threading.Lock()
-        self._pending: list[bytes] = []
+        self._encoder = Encoder()
+        # Steps are encoded only as they are written, which keeps that work out of the step.
+        self._pending: list[tuple] = []
+        self._queueing, self._writing = threading.Lock(), threading.Lock()
         self._timer: threading.Timer | None = None
         self._error: Exception | None = None
         self._stopped = False
-        self._started = False
-        self._described: set[str] = set()
-        self._records.write(
-            event_pb2.Event(wall_time=now, file_version="brain.Event:2").SerializeToString()
-        )
-        self._records.flush()
+        self._file.write(file_header(now))
+        self._file.flush()
 
-    def add(
-        self, step: int, scalars: dict[str, float], histograms: dict[str, np.ndarray] | None = None
-    ) -> None:
+    def add(self, step: int, scalars: dict[str, float], histograms: dict[str, np.ndarray]) -> None:
+        """Takes over the two dicts."""
         if self._stopped or self._error:
             self._give_up()
             return
-        events = []
-        if not self._started:
-            # Makes TensorBoard drop what earlier files hold from this step on.
-            start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-            events.append(event_pb2.Event(wall_time=time.time(), step=step, session_log=start))
-            self._started = True
-        events.append(event_pb2.Event(wall_time=time.time(), step=step))
-        values = events[-1].summary.value
-        for tag, scalar in scalars.items():
-            tensor = self._add_value(values, tag, "scalars", summary_pb2.DATA_CLASS_SCALAR)
-            tensor.dtype = types_pb2.DT_FLOAT
-            tensor.float_val.append(scalar)
-        for tag, buckets in (histograms or {}).items():
-            tensor = self._add_value(values, tag, "histograms", summary_pb2.DATA_CLASS_TENSOR)
-            tensor.dtype = types_pb2.DT_DOUBLE
-            tensor.tensor_content = buckets.astype("<f8").tobytes()
-            for size in buckets.shape:
-                tensor.tensor_shape.dim.add(size=size)
-        with self._lock:
-            self._pending += [event.SerializeToString() for event in events]
+        with self._queueing:
+            self._pending.append((time.time(), step, scalars, histograms))
             if self._timer is None:
                 # Not a daemon, so that an exit waits for the last events.
                 self._timer = threading.Timer(_FLUSH_SECONDS, self._flush)
@@ -90,23 +67,15 @@ class EventLog:
         self._flush()
         self._give_up()
 
-    def _add_value(self, values: Any, tag: str, plugin: str, data_class: Any) -> Any:
-        value = values.add(tag=tag)
-        if tag not in self._described:
-            self._described.add(tag)
-            value.metadata.plugin_data.plugin_name = plugin
-            value.metadata.data_class = data_class
-        return value.tensor
-
     def _flush(self) -> None:
-        with self._lock:
-            pending, self._pending, self._timer = self._pending, [], None
+        with self._writing:
+            with self._queueing:
+                pending, self._pending, self._timer = self._pending, [], None
             if self._error or not pending:
                 return
             try:
-                for event in pending:
-                    self._records.write(event)
-                self._records.flush()
+                self._file.write(b"".join(self._encoder.encode(*step) for step in pending))
+                self._file.flush()
             except Exception as error:  # Each file system has errors of its own.
                 self._error = error
 

@@ -108,7 +108,9 @@ print(*{"tensorflow", "jax", "torch"} & sys.modules.keys())
 @pytest.mark.parametrize(("backend", "other"), [("jax", "torch"), ("torch", "jax")])
 def test_a_fit_imports_no_other_framework(backend, other, wheel, tmp_path):
     folder = tmp_path / "environment"
-    python = new_environment(folder, "--no-deps", wheel, without=(*TENSORFLOW, other))
+    # `--no-deps` may also leave out the fast checksum.
+    absent = (*TENSORFLOW, other, "google_crc32c")
+    python = new_environment(folder, "--no-deps", wheel, without=absent)
     assert (PACKAGES / "tensorflow").exists() and (PACKAGES / other).exists()
     script = PRELUDE.replace("import keras_gradcb as gradcb", "") + FIT_AND_LIST_FRAMEWORKS
     assert run(python, "-c", script, PACKAGES, folder=tmp_path, backend=backend).split() == [
