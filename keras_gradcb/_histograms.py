@@ -66,18 +66,13 @@ class Values:
             return None, 0
         if not self._is_ordinary():
             return self._finite().log10_histogram()
-        xp, largest = self._xp, max(map(abs, self._range))
+        largest = max(map(abs, self._range))
         if not largest:
             return None, self._size
 
-        smallest = self._fetch([xp.min(xp.abs(chunk)) for chunk in self._chunks()]).min()
-        zeros = 0
-        if not smallest:
-            zeros = int(self._fetch([xp.count_nonzero(c == 0) for c in self._chunks()]).sum())
-            raised = (xp.abs(c) + self._cast(c == 0, c.dtype) * largest for c in self._chunks())
-            smallest = self._fetch([xp.min(chunk) for chunk in raised]).min()
+        smallest, zeros = self._smallest_and_zeros()
         low, high = math.log10(smallest), math.log10(largest)
-        logs = (xp.log(xp.abs(chunk)) for chunk in self._chunks())
+        logs = (self._xp.log(self._xp.abs(chunk)) for chunk in self._chunks())
         ends = math.log(smallest), math.log(largest)
         counts = self._count(logs, *ends)
         # The logarithm of 0 was clipped into the first bin, or into the only one.
@@ -100,6 +95,15 @@ class Values:
         if not self._on_host and self._fetch([self._xp.any(self._xp.isnan(self._all))])[0]:
             return math.nan, math.nan
         return float(low), float(high)
+
+    def _smallest_and_zeros(self) -> tuple[float, int]:
+        """The smallest magnitude above zero, and the number of zeros."""
+        if self._on_host:
+            smallest, zeros = zip(*map(_smallest_and_zeros, self._chunks()), strict=True)
+            return min(smallest), sum(zeros)
+        ops, is_zero = keras.ops, self._all == 0
+        smallest = ops.min(ops.where(is_zero, math.inf, ops.abs(self._all)))
+        return self._fetch([smallest])[0], int(self._fetch([ops.count_nonzero(is_zero)])[0])
 
     def _is_ordinary(self) -> bool:
         """Whether all values are finite, and their own precision is enough to bin them."""
@@ -124,7 +128,8 @@ class Values:
             if self._on_host:
                 counts += _bincount(bins.astype(np.uint8))
             else:
-                counts += backend().to_numpy(backend().bincount(self._cast(bins, "int32"), BINS))
+                indices = keras.ops.cast(bins, "int32")
+                counts += backend().to_numpy(backend().bincount(indices, BINS))
         return counts
 
     def _chunks(self) -> Iterator[Any]:
@@ -132,15 +137,25 @@ class Values:
             return (self._all[i : i + _HOST_CHUNK] for i in range(0, self._size, _HOST_CHUNK))
         return iter([self._all])
 
-    def _cast(self, values: Any, dtype: Any) -> Any:
-        return values.astype(dtype) if self._on_host else keras.ops.cast(values, dtype)
-
     def _squares(self, values: Any) -> Any:
         return np.einsum("i,i", values, values) if self._on_host else self._xp.sum(values * values)
 
     def _fetch(self, scalars: list[Any]) -> np.ndarray:
         values = scalars if self._on_host else backend().to_numpy(keras.ops.stack(scalars))
         return np.array(values, np.float64)
+
+
+def _smallest_and_zeros(values: np.ndarray) -> tuple[float, int]:
+    magnitudes = np.abs(values)
+    if smallest := magnitudes.min():
+        return float(smallest), 0
+    zeros = int(np.count_nonzero(magnitudes == 0))
+    if zeros == len(values):
+        return math.inf, zeros
+    # Magnitudes are ordered as their bits are, and subtracting 1 wraps the zeros to the top.
+    bits = magnitudes.view(f"uint{8 * values.itemsize}")
+    bits -= 1
+    return float((bits.min(keepdims=True) + 1).view(values.dtype)[0]), zeros
 
 
 def _bincount(bins: np.ndarray) -> np.ndarray:

@@ -40,6 +40,14 @@ def test_histograms_match_numpy_in_float64(place, size):
             assert zeros == extras.count(0)
 
 
+def test_long_runs_of_zeros_hide_no_magnitude(place):
+    array = np.zeros(200_000, "float32")
+    array[[70_000, 70_001, -1]] = -0.0, -1e-5, 10
+    magnitudes, zeros = Values(keras.ops.convert_to_tensor(array)).log10_histogram()
+    assert_matches_numpy(magnitudes, np.log10(abs(array[array != 0].astype("float64"))))
+    assert zeros == len(array) - 2
+
+
 @pytest.mark.parametrize("size", [1, 70_000])
 def test_degenerate_tensors(place, size):
     def full(value):
