@@ -278,3 +278,36 @@ def test_torch_compile():
     assert recorder.column("applied") == [True, False, True, True]
     assert_reports([report for report in recorder.reports if report.applied], expected)
     assert_same(state(model), state(twin), 1e-5)
+
+
+@only_on("tensorflow", lacks="second trace for a step that creates variables")
+def test_the_update_is_traced_once():
+    updates = []
+
+    class Counting(optimizers.Adam):
+        def update_step(self, gradient, variable, learning_rate):
+            updates.append(variable)
+            super().update_step(gradient, variable, learning_rate)
+
+    model = stateful_model(Counting())
+    fit(model, *data(), gradcb.GradientNaNCheck())
+    assert len(updates) == len(model.trainable_weights)
+
+
+@only_on("tensorflow", lacks="`tf.function`")
+def test_functions_run_eagerly_on_request(request):
+    import tensorflow as tf
+
+    x, y = data()
+    expected = sgd_gradients(dense_model(), x, y)
+    eager = []
+
+    def note(values):
+        eager.append(tf.executing_eagerly())
+        return values
+
+    model = dense_model(middle=[keras.layers.Lambda(note, output_shape=(4,))])
+    tf.config.run_functions_eagerly(True)
+    request.addfinalizer(lambda: tf.config.run_functions_eagerly(False))
+    assert_reports(record(model, x, y).reports, expected)
+    assert eager.count(True) == 4

@@ -114,6 +114,11 @@ def build_symbolically(model: Any, batch: Any) -> None:
         private(model, "_symbolic_build")(data_batch=batch)
 
 
+def has_unbuilt_metrics(model: Any) -> bool:
+    metrics = private(model, "_compile_metrics")
+    return metrics is not None and not metrics.built
+
+
 def spare_loss(model: Any) -> dict[str, Any]:
     """Attributes for `shadowed` under which the model's compiled loss stays unbuilt, if it is."""
     loss = private(model, "_compile_loss")

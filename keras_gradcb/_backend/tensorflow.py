@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from keras_gradcb._backend import tensorflow_rehearsal, tensorflow_steps
+from keras_gradcb._backend import tensorflow_rehearsal, tensorflow_runner
 from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Tensor
 from keras_gradcb._backend.watcher import Watcher
 
@@ -98,7 +98,9 @@ class TensorFlowBackend(Backend):
         return tf.cast(tf.shape(tensor)[0], tf.int32)
 
     def make_runner(self, watcher: Watcher) -> Callable[..., Group]:
-        return functools.partial(tensorflow_steps.TensorFlowGroup, tensorflow_steps.Runner(watcher))
+        return functools.partial(
+            tensorflow_runner.TensorFlowGroup, tensorflow_runner.Runner(watcher)
+        )
 
     def make_rehearsal(
         self, watcher: Watcher, batch: Any, compiled: bool
@@ -106,7 +108,7 @@ class TensorFlowBackend(Backend):
         return tensorflow_rehearsal.make_rehearsal(watcher, batch, compiled)
 
     def batches(self, adapter: Any) -> Iterable[Any]:
-        return map(tensorflow_steps.without_optionals, adapter.get_tf_dataset())
+        return map(tensorflow_runner.without_optionals, adapter.get_tf_dataset())
 
     def compile(
         self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0

@@ -1,4 +1,4 @@
-"""TensorFlow's train step: graphs, replicas and `steps_per_execution`."""
+"""TensorFlow's train step, on one replica or several."""
 
 import contextlib
 import dataclasses
@@ -7,24 +7,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gradcb._backend import internals, layout, optimizers, seams
+from keras_gradcb._backend import internals, optimizers, seams
 from keras_gradcb._backend.losses import LossNotes
-from keras_gradcb._backend.protocol import Group, Outcome, Tensor
+from keras_gradcb._backend.protocol import Tensor
 from keras_gradcb._backend.step import Step, Verdict
 from keras_gradcb._backend.watcher import Watcher, apply_arguments
 
 _Function = type(tf.function(lambda: None))
-
-
-def without_optionals(batch: Any) -> Any:
-    """`tf.data` stands in an `Optional` for each `None`."""
-    return keras.tree.map_structure(
-        lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, batch
-    )
 
 
 def _replicas() -> int:
@@ -243,104 +235,3 @@ def _custom_step_handlers(notes: LossNotes) -> seams.Handlers:
         return original(function._clone(function.python_function), *args, **kwargs)
 
     return {(tf.GradientTape, "gradient"): gradient, (_Function, "__call__"): call}
-
-
-class Runner:
-    """The compiled functions for one model and plan."""
-
-    def __init__(self, watcher: Watcher) -> None:
-        model = watcher.model
-        strategy = model.distribute_strategy
-        self.distributed = strategy.num_replicas_in_sync > 1
-        if self.distributed and not isinstance(strategy, tf.distribute.MirroredStrategy):
-            raise RuntimeError(
-                f"keras_gradcb cannot measure gradients under {type(strategy).__name__}. Use "
-                "MirroredStrategy, or the JAX or PyTorch backend for several machines."
-            )
-        self.watcher = watcher
-        self.step = TensorFlowStep(watcher)
-        self._function = internals.make_train_function(model, self.step.run)
-        self.run_fused = tf.function(self._run_fused, autograph=False, reduce_retracing=True)
-        self._traced = False
-
-    def run(self, batch: Any, controls: Tensor = None) -> Any:
-        return self._function(iter([(batch, controls)]))
-
-    def create_variables(self, batch: Any, controls: Tensor) -> None:
-        """Traces the step without running it. The trace is the one that will run."""
-        if not self._traced and not self.watcher.model.run_eagerly:
-            tf.function(lambda: self.run(batch, controls), autograph=False).get_concrete_function()
-            self._traced = True
-
-    def _run_fused(self, iterator: Any, limit: Tensor) -> Any:
-        """Keras' own loop shows only its last step, and cannot leave at a bad one."""
-
-        def run(batch: Any) -> Any:
-            ((key, outputs),) = self.run(batch).items()
-            return {key: {"logs": outputs["logs"], "row": outputs["row"]}}
-
-        one_step = tf.function(run, autograph=False).get_concrete_function(iterator.element_spec)
-        structure = tf.nest.map_structure(tf.type_spec_from_value, one_step.structured_outputs)
-        row = self.watcher.open(structure)[1]["row"]
-
-        def body(count: Tensor, _: Any, batch: Any, last: Any, rows: Any) -> tuple:
-            outputs = run(batch.get_value())
-            row = self.watcher.open(outputs)[1]["row"]
-            more = (count + 1 < limit) & (row[layout.STEP_BAD] == 0)
-            following = tf.cond(more, iterator.get_next_as_optional, lambda: batch)
-            last = tf.experimental.Optional.from_value(outputs)
-            return count + 1, more & following.has_value(), following, last, rows.write(count, row)
-
-        first = iterator.get_next_as_optional()
-        rows = tf.TensorArray(row.dtype, size=0, dynamic_size=True, element_shape=row.shape)
-        start = (0, first.has_value(), first, tf.experimental.Optional.empty(structure), rows)
-        _, _, batch, last, rows = tf.while_loop(lambda _, more, *rest: more, body, start)
-        return batch, last, rows.stack()
-
-
-class TensorFlowGroup(Group):
-    def __init__(self, runner: Runner, iterator: Any) -> None:
-        self._runner = runner
-        self._iterator = iterator
-        self.is_eager = runner.watcher.model.run_eagerly
-        self.can_fuse = not (runner.distributed or self.is_eager)
-
-    def next_batch(self) -> Any:
-        return next(self._iterator)
-
-    def whole(self, batch: Any) -> Any:
-        batch = without_optionals(batch)
-        if not self._runner.distributed:
-            return batch
-        shares = self._runner.watcher.model.distribute_strategy.experimental_local_results(batch)
-        return tf.nest.map_structure(lambda *x: x[0] if x[0] is None else tf.concat(x, 0), *shares)
-
-    def prepare(self, batch: Any, controls: np.ndarray | None) -> None:
-        if not all(layer.built for layer in internals.layers(self._runner.watcher.model)):
-            self._runner.create_variables(batch, _as_tensor(controls))
-
-    def first_value(self, variable: Any) -> Tensor:
-        return self._runner.step.created.get(id(getattr(variable, "_value", variable)))
-
-    def run(self, batch: Any, controls: np.ndarray | None) -> Outcome:
-        watcher = self._runner.watcher
-        outcome = watcher.unpack(self._runner.run(batch, _as_tensor(controls)), batch)
-        if self._runner.step.negates:
-            outcome.gradients = (watcher.backend.times(g, -1) for g in outcome.gradients)
-        return outcome
-
-    def run_fused(self, limit: int) -> list[Outcome]:
-        batch, last, rows = self._runner.run_fused(self._iterator, tf.constant(limit))
-        rows = self._runner.watcher.backend.to_numpy(rows)
-        if not len(rows):
-            return []
-        shape, outputs = self._runner.watcher.open(last.get_value())
-        outcomes = [Outcome(None, shape, row) for row in rows]
-        outcomes[-1].logs = outputs["logs"]
-        if outcomes[-1].bad:
-            outcomes[-1].batch = batch.get_value()
-        return outcomes
-
-
-def _as_tensor(controls: np.ndarray | None) -> Tensor:
-    return None if controls is None else tf.constant(controls)
