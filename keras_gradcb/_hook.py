@@ -7,7 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from keras_gradcb._backend import backend, optimizers
+from keras_gradcb._backend import backend, internals, optimizers
+from keras_gradcb._backend.lookahead import Lookahead, may_change_data
 from keras_gradcb._backend.protocol import Group, Outcome
 from keras_gradcb._backend.step import MOST_CLIPPED_OPTIMIZERS
 from keras_gradcb._backend.watcher import NO_GRADIENTS, Watcher
@@ -73,13 +74,19 @@ class Hook:
         self._batches = 0
         self._seen_gradients = False
         self._update_counts: dict[Any, int] = {}
+        callbacks = internals.calling_callback_list() if backend().is_asynchronous else None
+        self._reads_ahead = callbacks is not None and not may_change_data(callbacks)
+        self._lookahead: Lookahead | None = None
+        self._last_in_epoch = False
 
     def begin_epoch(self, epoch: int) -> None:
         self._stop_forming()
         self._good_logs = None
         self.run.begin_epoch(epoch)
 
-    def arm(self) -> None:
+    def arm(self, batch: int) -> None:
+        steps = (self.params or {}).get("steps") or math.inf
+        self._last_in_epoch = batch + self._model.steps_per_execution >= steps
         if _disarm(self._model) is not self._keras_function or self._keras_function is None:
             self._instrument()
         _OneShot(self._model, self._train)
@@ -90,6 +97,7 @@ class Hook:
 
     def end_epoch(self, logs: dict | None) -> None:
         _disarm(self._model)
+        self._lookahead = None
         self._check_for_unseen_updates()
         mean_norm = self.run.end_epoch()
         if logs is not None and self._model.trainable_weights:
@@ -122,6 +130,8 @@ class Hook:
         self.run.resume_counting(known)
 
     def _train(self, *args: Any) -> Any:
+        if self._reads_ahead:
+            args = (*args[:-1], self._looking_ahead(args[-1]))
         try:
             group = self._open_group(*args)
             return group.result(self._run_group(group))
@@ -130,6 +140,13 @@ class Hook:
         except BaseException:
             self.run.close()
             raise
+
+    def _looking_ahead(self, iterator: Any) -> Lookahead:
+        if self._lookahead is None or self._lookahead.source is not iterator:
+            self._lookahead = Lookahead(iterator)
+        # Epoch hooks may change the data, so they come before the next batch is read.
+        self._lookahead.allowed = not self._last_in_epoch
+        return self._lookahead
 
     def _run_group(self, group: Group) -> Any:
         size = remaining = self._model.steps_per_execution

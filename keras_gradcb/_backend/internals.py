@@ -54,6 +54,16 @@ def has_custom_step(model: Any) -> bool:
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
 
 
+def calling_callback_list() -> Any:
+    """The `CallbackList` whose hook is running, or `None`. A callback is not told its list."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is keras.callbacks.CallbackList.on_train_begin.__code__:
+            return frame.f_locals.get("self")
+        frame = frame.f_back
+    return None
+
+
 def refuse_keras_2(model: Any) -> None:
     if any(cls.__module__.startswith("tf_keras.") for cls in type(model).__mro__):
         raise TypeError(

@@ -30,6 +30,7 @@ class _RefCell(Cell):
 class JaxBackend(Backend):
     xp = jnp
     is_stateless = True
+    is_asynchronous = True
 
     def scope(self) -> Any:
         with jax.extend.core.take_current_trace() as trace:
@@ -52,6 +53,22 @@ class JaxBackend(Backend):
 
     def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         return [jnp.sum(jnp.square(gradient)) for gradient in gradients]
+
+    def rescaled_squares(
+        self, gradients: Sequence[Tensor], squares: Tensor, factors: Tensor
+    ) -> Tensor:
+        """One pass for each distinct factor, so XLA compiles a kernel a shape, not a variable."""
+        if not self.is_tracing():
+            return super().rescaled_squares(gradients, squares, factors)
+
+        def one_pass(carry: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            known, pending = carry
+            factor = factors[jnp.argmax(pending)]
+            sums = self.join(self.sums_of_squares([self.times(g, factor) for g in gradients]))
+            return jnp.where(factors == factor, sums, known), pending & (factors != factor)
+
+        start = squares, factors != 1
+        return jax.lax.while_loop(lambda carry: carry[1].any(), one_pass, start)[0]
 
     def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [jnp.where(jnp.isfinite(tensor).all(), 0.0, jnp.nan) for tensor in tensors]
@@ -92,7 +109,10 @@ class JaxBackend(Backend):
 
     def copy(self, variable: Any) -> Tensor:
         # The next step takes over the variable's own buffer.
-        return jnp.copy(variable.value)
+        if self.count_processes() > 1:
+            return jnp.copy(variable.value)
+        # Unlike `jnp.copy`, this need not be compiled for each shape.
+        return jax.device_put(variable.value, may_alias=False)
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if hasattr(tensor, "todense"):

@@ -1,5 +1,6 @@
 """JAX's train step: explicit state, donated buffers and `steps_per_execution`."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -12,6 +13,7 @@ import keras
 import numpy as np
 
 from keras_gradcb._backend import internals, layout, optimizers
+from keras_gradcb._backend.lookahead import Lookahead
 from keras_gradcb._backend.losses import LossNotes
 from keras_gradcb._backend.protocol import Cell, Group, Outcome, Tensor
 from keras_gradcb._backend.step import Step
@@ -291,10 +293,11 @@ class JaxGroup(Group):
         self._runner = runner
         self._model = runner.watcher.model
         self._batches = iterator
+        self._lookahead = iterator if runner.compiled and isinstance(iterator, Lookahead) else None
         self._stack = None
         self._position = 0
         self.is_eager = not runner.compiled
-        self._keep(state)
+        self._keep(tuple(map(list, state)))
         if self._model.steps_per_execution > 1 and _stacks_batches():
             group = next(iterator)
             # Batches of unequal shapes come as a list.
@@ -310,6 +313,11 @@ class JaxGroup(Group):
         vars(self._model).update(
             _jax_state=dict(zip(_STATE_KEYS, state, strict=True)), _jax_state_synced=False
         )
+
+    def _after_dispatch(self, state: Any) -> None:
+        self._keep(state)
+        if self._lookahead is not None:
+            self._lookahead.fetch()
 
     def _current_state(self) -> Any:
         # A callback that read the model may have changed it too.
@@ -328,7 +336,7 @@ class JaxGroup(Group):
 
     def run(self, batch: Any, controls: np.ndarray | None) -> Outcome:
         state, outputs = self._runner.run(self._current_state(), batch, controls)
-        self._keep(state)
+        self._after_dispatch(state)
         return self._runner.watcher.unpack(outputs, batch)
 
     def run_fused(self, limit: int) -> list[Outcome]:
@@ -338,7 +346,7 @@ class JaxGroup(Group):
         outputs, rows, state = self._runner.run_fused(
             self._current_state(), self._stack, start, stop
         )
-        self._keep(state)
+        self._after_dispatch(state)
         shape, parts = self._runner.watcher.open(outputs)
         outcomes = []
         for row in self._runner.watcher.backend.to_numpy(rows)[start:stop]:
@@ -351,7 +359,11 @@ class JaxGroup(Group):
         return outcomes
 
     def result(self, logs: Any) -> Any:
-        return logs, self._state
+        if self._lookahead is None:
+            return logs, self._state
+        # `fit` searches lists for layers, array by array, while the device waits. Only we get
+        # these back: with a lookahead there is no user code that could replace the step.
+        return logs, tuple(map(collections.UserList, self._state))
 
 
 def make_rehearsal(

@@ -18,8 +18,7 @@ def norms_from_squares(backend: Backend, gradients: Sequence[Tensor], squares: T
     def rescaled() -> Tensor:
         one = xp.ones_like(squares)
         factors = xp.where(tiny, one * _SHIFT, xp.where(huge, one / _SHIFT, one))
-        shifted = list(map(backend.times, gradients, backend.unstack(factors)))
-        (sums,) = backend.gather(backend.sums_of_squares(shifted))
+        sums = backend.rescaled_squares(gradients, squares, factors)
         # XLA turns a constant zero's (0 * shift)² into 0 * shift², which is NaN.
         norms = xp.where(tiny & xp.isnan(sums), squares, xp.sqrt(sums) / factors)
         # A finite gradient must never read as infinite, even if its norm is beyond float32.

@@ -88,6 +88,8 @@ class Backend(abc.ABC):
     xp: ModuleType = keras.ops
     # Whether state is passed around as values, which may be spread over several processes.
     is_stateless = False
+    # Whether the host is free during a step. If so, a `Group` may get a `Lookahead` to fill.
+    is_asynchronous = False
 
     # Inside the step
 
@@ -124,6 +126,13 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         """One scalar a gradient, with repeated sparse rows summed first."""
+
+    def rescaled_squares(
+        self, gradients: Sequence[Tensor], squares: Tensor, factors: Tensor
+    ) -> Tensor:
+        """What the vector `squares` would be with each gradient multiplied by its factor."""
+        shifted = list(map(self.times, gradients, self.unstack(factors)))
+        return self.gather(self.sums_of_squares(shifted))[0]
 
     @abc.abstractmethod
     def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -36,7 +36,7 @@ def _in_turn(which: str, action: Callable[..., None]) -> Callable[..., None]:
 _PLUMBING: dict[str, Callable[..., None]] = {
     "on_train_begin": _on_train_begin,
     "on_epoch_begin": _in_turn("first", lambda hook, epoch, logs=None: hook.begin_epoch(epoch)),
-    "on_train_batch_begin": _in_turn("last", lambda hook, batch, logs=None: hook.arm()),
+    "on_train_batch_begin": _in_turn("last", lambda hook, batch, logs=None: hook.arm(batch)),
     "on_train_batch_end": _in_turn(
         "first", lambda hook, batch, logs=None: hook.add_batch_logs(logs)
     ),

@@ -1,0 +1,52 @@
+"""Reads the next batch while a step runs.
+
+On JAX a plain `fit` never waits for a step, so it prepares batches during earlier steps. We wait
+for each step's norms, and would otherwise leave the device idle for as long as a batch takes.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+_BEGIN_HOOKS = ("on_batch_begin", "on_train_batch_begin", "on_gradients")
+_END_HOOKS = ("on_batch_end", "on_train_batch_end")
+
+
+class Lookahead:
+    """An iterator that can take its next item early."""
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self.source = source
+        self.allowed = False
+        self._items: list[Any] = []
+        self._error: Exception | None = None
+
+    def __iter__(self) -> "Lookahead":
+        return self
+
+    def __next__(self) -> Any:
+        if self._items:
+            return self._items.pop()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+        return next(self.source)
+
+    def fetch(self) -> None:
+        if self.allowed and not self._items and self._error is None:
+            try:
+                self._items.append(next(self.source))
+            except Exception as error:  # It is raised in its turn, after this step's report.
+                self._error = error
+
+
+def may_change_data(callback: Any) -> bool:
+    """Whether a callback runs the user's code between two batches, which the data may rely on."""
+    if isinstance(callback, keras.callbacks.CallbackList):
+        return any(map(may_change_data, callback.callbacks))
+    # Keras itself runs the end hooks of such a callback beside the reading of data.
+    names = _BEGIN_HOOKS + (() if getattr(callback, "async_safe", False) else _END_HOOKS)
+    hooks = [getattr(callback, name) for name in names if hasattr(callback, name)]
+    modules = (getattr(hook, "__module__", None) or "" for hook in hooks)
+    return not all(module.startswith(("keras.src.", "keras_gradcb.")) for module in modules)

@@ -1,0 +1,77 @@
+"""When batches are read. On JAX the next one may be read while a step runs."""
+
+import itertools
+
+import keras
+import pytest
+from helpers import (
+    Recorder,
+    assert_same,
+    batch_of,
+    data,
+    dense_model,
+    fit,
+    only_on,
+    poisoned,
+    read_log,
+    state,
+)
+
+import keras_gradcb as gradcb
+
+pytestmark = [
+    only_on("jax", lacks="step that returns before its work is done"),
+    pytest.mark.filterwarnings("ignore:`shuffle=True`"),
+]
+
+
+@pytest.mark.parametrize(("others", "ahead"), [([], 1), ([Recorder()], 0)])
+def test_the_next_batch_is_read_early_unless_user_code_comes_first(others, ahead):
+    x, y = data(8)
+    x, read = poisoned(x, 4), []
+
+    def batches():
+        for index in range(8):
+            read.append(index)
+            yield tuple(batch_of(index, x, y))
+
+    fit(dense_model(), batches(), None, gradcb.GradientNaNCheck("stop"), *others, verbose=1)
+    assert read[-1] == 4 + ahead
+
+
+@pytest.mark.parametrize("group", [1, 2])
+@pytest.mark.parametrize(
+    "hook", ["on_train_batch_begin", "on_train_batch_end", "on_epoch_begin", "on_epoch_end"]
+)
+def test_a_callback_that_steers_the_data_trains_as_without_us(hook, group):
+    def train(*ours):
+        x, y = data(3)
+        calls = []
+
+        def batches():
+            for index in itertools.cycle(range(3)):
+                inputs, targets = batch_of(index, x, y)
+                yield inputs, targets + len(calls)
+
+        steering = keras.callbacks.LambdaCallback(**{hook: lambda *_, **__: calls.append(None)})
+        model = dense_model(steps_per_execution=group)
+        fit(model, batches(), None, steering, *ours, steps_per_epoch=4, epochs=3)
+        return state(model)
+
+    assert_same(train(gradcb.GradientNormStopping(1e-9, verbose=0)), train())
+
+
+def test_an_error_in_the_data_comes_after_the_last_good_step_is_logged(tmp_path):
+    x, y = data(4)
+
+    def batches():
+        for index in range(4):
+            yield tuple(batch_of(index, x, y))
+        raise OSError("the disk is gone")
+
+    model, twin = dense_model(), dense_model()
+    with pytest.raises(OSError, match="the disk is gone"):
+        fit(model, batches(), None, gradcb.GradientTensorBoard(tmp_path))
+    fit(twin, x, y)
+    assert list(read_log(tmp_path)["gradients/global_norm"]) == [1, 2, 3, 4]
+    assert_same(state(model), state(twin))
