@@ -22,7 +22,7 @@ _LARGEST_NORM = math.sqrt(np.finfo(np.float32).max)
 _LARGEST_FLOAT64_NORM = math.sqrt(np.finfo(np.float64).max)
 
 
-def largest_norm(variable: Any) -> float:
+def _largest_norm(variable: Any) -> float:
     """Above this, the gradient's square overflows in the optimizer."""
     return _LARGEST_FLOAT64_NORM if "float64" in str(variable.dtype) else _LARGEST_NORM
 
@@ -37,9 +37,13 @@ class Site:
     accumulated: Sequence[Sequence[int]]  # Positions in `variables`, for each accumulation.
     returned: bool = False
 
-    @property
+    @functools.cached_property
     def identity(self) -> tuple:
         return (id(self.optimizer), self.returned, *map(id, self.variables), len(self.missing))
+
+    @functools.cached_property
+    def largest_norms(self) -> np.ndarray:
+        return np.array([_largest_norm(variable) for variable in self.variables])
 
 
 @dataclasses.dataclass(slots=True)
@@ -163,7 +167,7 @@ class Layout:
     def _fault(self, values: list[float], parts: list[_Part], names: "OptimizerNames") -> Fault:
         norms = [item for part in parts for item in part.norms.items()]
         nonfinite = {name for name, norm in norms if not math.isfinite(norm)}
-        too_large = {name for name, norm in norms if norm > largest_norm(self.variables[name])}
+        too_large = {name for name, norm in norms if norm > _largest_norm(self.variables[name])}
         flags = values[STEP_HEADER : STEP_HEADER + len(self._state)]
         standing = [part.site for part in parts if part.header[APPLIED]]
         return Fault(

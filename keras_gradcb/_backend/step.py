@@ -55,6 +55,7 @@ class Step:
         backend: Backend,
         plan: Plan,
         optimizer_names: OptimizerNames,
+        known_sites: dict[tuple, Site],
         controls: Tensor = None,
         read_state: StateReader = list,
         rehearsal: bool = False,
@@ -67,10 +68,11 @@ class Step:
         self.read_state = read_state
         self.backend = backend
         self._optimizer_names = optimizer_names
+        self._known_sites = known_sites
         self._controls = controls
         self._rehearsal = rehearsal
         self._cells: list[Cell] = []
-        self._gradients: list[Cell] = []
+        self._gradients: list[Callable[[], list[Tensor]]] = []
         self._forward: _Forward | None = None
 
     def loss_scale(self, optimizer: Any) -> Any:
@@ -114,6 +116,8 @@ class Step:
             [list(accumulation.accumulators) for accumulation in accumulations],
             returned,
         )
+        # An eager step comes here every time, and need not work out the same things again.
+        site = self._known_sites.setdefault(site.identity, site)
         cell = self._new_cell(
             lambda: backend.join([*[0.0] * layout.SITE_HEADER, scale_and_due[1:], norms])
         )
@@ -129,7 +133,7 @@ class Step:
             answerable = overflow & (scale_and_due[0] > 1)
         bad: Any = np.False_
         if self.plan.guard:
-            limits = backend.times(xp.ones_like(norms), [layout.largest_norm(v) for v in measured])
+            limits = backend.times(xp.ones_like(norms), site.largest_norms)
             bad = self._any_bad(_neither(xp.all(norms <= limits), answerable), forward.bad)
         applied = True if returned else _neither(bad, overflow)
         row = backend.join([True, applied, bad, forward.bad_loss, scale_and_due, norms])
@@ -186,7 +190,8 @@ class Step:
         loss = 0.0 if forward.loss is None else forward.loss
         header = [bad, forward.bad_loss, loss, forward.rows, forward.bad_state]
         row = self.backend.join([*header, *(cell.take() for cell in self._cells)])
-        return forward.state, forward.loss is not None, row, [c.read() for c in self._gradients]
+        gradients = [gradient for read in self._gradients for gradient in read()]
+        return forward.state, forward.loss is not None, row, gradients
 
     def _as_applied(
         self, gradients: list[Tensor], scale: Any, accumulations: list[optimizers.Accumulation]
@@ -276,12 +281,14 @@ class Step:
         return self.backend.nested_cell(self.scope, like())
 
     def _keep(self, gradients: list[Tensor]) -> None:
-        nested = self.backend.scope() != self.scope
-        for gradient in gradients:
-            value = self.backend.dense(gradient) if nested else gradient
-            cell = self.backend.nested_cell(self.scope, value) if nested else Cell()
-            cell.write(value)
-            self._gradients.append(cell)
+        if self.backend.scope() == self.scope:
+            self._gradients.append(lambda: gradients)
+            return
+        cells = []
+        for value in map(self.backend.dense, gradients):
+            cells.append(self.backend.nested_cell(self.scope, value))
+            cells[-1].write(value)
+        self._gradients.append(lambda: [cell.read() for cell in cells])
 
 
 def _total(values: Sequence[Any]) -> Any:

@@ -34,7 +34,8 @@ class TorchBackend(Backend):
                 "keras_gradcb cannot measure sharded PyTorch tensors. Use "
                 "DistributedDataParallel, or `keras.distribution.ModelParallel` on JAX."
             )
-        value = value.detach()
+        if value.requires_grad:
+            value = value.detach()
         if value.is_sparse:
             value = value.to_dense()
         return value if value.dtype in (torch.float32, torch.float64) else value.float()
@@ -65,13 +66,12 @@ class TorchBackend(Backend):
 
     def gather(self, *groups: Sequence[Any]) -> list[Tensor]:
         scalars = [scalar for group in groups for scalar in group]
-        values = np.array([0.0 if isinstance(s, torch.Tensor) else s for s in scalars], np.float64)
-        positions = [i for i, scalar in enumerate(scalars) if isinstance(scalar, torch.Tensor)]
-        device = scalars[positions[0]].device if positions else None
-        if positions:
-            values[positions] = self.to_numpy(
-                torch.stack([scalars[i].to(device) for i in positions])
-            )
+        tensors = [scalar for scalar in scalars if isinstance(scalar, torch.Tensor)]
+        if len({tensor.device for tensor in tensors}) > 1:
+            tensors = [tensor.to(tensors[0].device) for tensor in tensors]
+        fetched = iter(self.to_numpy(torch.stack(tensors)).tolist() if tensors else ())
+        numbers = [next(fetched) if isinstance(s, torch.Tensor) else s for s in scalars]
+        values = np.array(numbers, np.float64)
         if self.count_processes() > 1:
             # Every process must come to the same verdict. A NaN in one survives the mean.
             shared = keras.ops.convert_to_tensor(values, "float64")
@@ -142,7 +142,7 @@ class TorchBackend(Backend):
 
 
 def _sum_of_squares(flat: Tensor) -> Tensor:
-    if len(flat) <= _LONGEST_EXACT_SUM:
+    if flat.numel() <= _LONGEST_EXACT_SUM:
         return torch.dot(flat, flat)
     return torch.stack([torch.dot(part, part) for part in flat.split(_LONGEST_EXACT_SUM)]).sum()
 

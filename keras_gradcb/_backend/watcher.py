@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_gradcb._backend import internals, optimizers, seams
-from keras_gradcb._backend.layout import Layout, OptimizerNames
+from keras_gradcb._backend.layout import Layout, OptimizerNames, Site
 from keras_gradcb._backend.losses import LossNotes
 from keras_gradcb._backend.protocol import Backend, Outcome, Tensor
 from keras_gradcb._backend.step import StateReader, Step
@@ -45,6 +45,7 @@ class Watcher:
         self.optimizer_names = OptimizerNames()
         self.training = training
         self._around = around
+        self._sites: dict[tuple, Site] = {}
         self._layouts: dict[str, Layout] = {}
         self._keys: dict[tuple, str] = {}
 
@@ -60,9 +61,8 @@ class Watcher:
         return internals.forward_state(self.model), [*internals.metric_state(self.model), *seeds]
 
     def begin(self, controls: Tensor, read_state: StateReader = list) -> Step:
-        return Step(
-            self.backend, self.plan, self.optimizer_names, controls, read_state, self.rehearsal
-        )
+        known = self.optimizer_names, self._sites
+        return Step(self.backend, self.plan, *known, controls, read_state, self.rehearsal)
 
     def run(
         self,
