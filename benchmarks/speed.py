@@ -18,7 +18,7 @@ from alternatives import alternatives
 from workloads import WORKLOADS, three_callbacks
 
 NEVER = 10**9
-TURN_SECONDS = 0.1
+TURN_SECONDS = 0.15
 FEWEST_TIMED_STEPS = 2
 
 
@@ -89,6 +89,10 @@ def compare(name, log_dir, options):
     if name == "mlp":
         every_step = three_callbacks(log_dir, histogram_steps=1)
         contenders["ours, histograms every step"] = Contender(plain, every_step)
+    if keras.backend.backend() == "jax":
+        # Any batch hook makes `fit` wait for each step, as a report must.
+        idle = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
+        contenders["an empty batch callback"] = Contender(plain, [idle])
     if not options.only_ours:
         for label, model in alternatives(name, log_dir).items():
             contenders[label] = Contender(train_function_of(model, workload))

@@ -11,7 +11,6 @@ import sys
 import time
 
 import keras
-import numpy as np
 from workloads import WORKLOADS
 
 import keras_gradcb as gradcb
@@ -21,24 +20,25 @@ import keras_gradcb as gradcb
 MNIST_STEPS = 469
 
 
-def seconds(action):
-    """On the wall clock and on the CPU."""
-    start = np.array([time.perf_counter(), time.process_time()])
-    action()
-    return np.array([time.perf_counter(), time.process_time()]) - start
-
-
 def time_ratios(name, steps, rounds):
     workload = WORKLOADS[name]()
     x, y = workload.data(steps)
     options = {"batch_size": workload.batch_size, "verbose": 0}
     workload.model.fit(*workload.data(2), **options)
+    # TensorFlow can take long to dispose of a fit's data iterator, which would flatter the survey.
+    step_ends = []
+    stopwatch = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: step_ends.append(time.perf_counter())
+    )
+    stopwatch.async_safe = True
     ratios = []
     for _ in range(rounds):
-        epoch = seconds(lambda: workload.model.fit(x, y, **options))
-        survey = seconds(lambda: gradcb.survey_gradients(workload.model, x, y, **options))
-        ratios.append(survey / epoch)
-    return np.transpose(ratios)
+        start = time.perf_counter()
+        workload.model.fit(x, y, callbacks=[stopwatch], **options)
+        epoch, start = max(step_ends) - start, time.perf_counter()
+        gradcb.survey_gradients(workload.model, x, y, **options)
+        ratios.append((time.perf_counter() - start) / epoch)
+    return ratios
 
 
 def print_peak_memory(batches):
@@ -62,7 +62,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="*", default=["mlp", "cnn"], choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=MNIST_STEPS, help="batches in an epoch")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--memory-batches", type=int, default=100, help="0 skips the check")
     parser.add_argument("--peak-of", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -76,8 +76,8 @@ def main():
         ratio = peak_memory(10 * few) / peak_memory(few)
         print(f"mlp: peak memory at {10 * few} batches over {few}: {ratio:.2f}")
     for name in arguments.workloads:
-        wall, cpu = time_ratios(name, arguments.steps, arguments.rounds)
-        print(f"{name}: survey over epoch: {with_spread(wall)}; CPU time {with_spread(cpu)}")
+        ratios = time_ratios(name, arguments.steps, arguments.rounds)
+        print(f"{name}: survey over epoch: {with_spread(ratios)}", flush=True)
 
 
 if __name__ == "__main__":

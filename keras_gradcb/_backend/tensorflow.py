@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from keras_gradcb._backend import tensorflow_rehearsal, tensorflow_runner
+from keras_gradcb._backend import internals, tensorflow_rehearsal, tensorflow_runner
 from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Tensor
 from keras_gradcb._backend.watcher import Watcher
 
@@ -108,7 +108,14 @@ class TensorFlowBackend(Backend):
         return tensorflow_rehearsal.make_rehearsal(watcher, batch, compiled)
 
     def batches(self, adapter: Any) -> Iterable[Any]:
-        return map(tensorflow_runner.without_optionals, adapter.get_tf_dataset())
+        dataset = adapter.get_tf_dataset()
+        given = internals.private("trainers.data_adapters.tf_dataset_adapter", "TFDatasetAdapter")
+        if not isinstance(adapter, given):
+            # Keras' own pipelines need no tuning, and the tuner can take seconds to shut down.
+            options = tf.data.Options()
+            options.autotune.enabled = False
+            dataset = dataset.with_options(options)
+        return map(tensorflow_runner.without_optionals, dataset)
 
     def compile(
         self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0

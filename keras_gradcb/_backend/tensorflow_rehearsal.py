@@ -11,6 +11,7 @@ from tensorflow.python.distribute import distribute_lib
 
 from keras_gradcb._backend import internals, seams
 from keras_gradcb._backend.protocol import Outcome, Tensor
+from keras_gradcb._backend.tensorflow_calls import TracedFunction
 from keras_gradcb._backend.tensorflow_steps import TensorFlowStep
 from keras_gradcb._backend.watcher import Watcher
 
@@ -27,9 +28,9 @@ def make_rehearsal(
         plain = TensorFlowStep(Watcher(watcher.backend, model, watcher.plan, rehearsal=True))
         with contextlib.suppress(Exception):
             tf.function(plain.run).get_concrete_function((batch, tf.ones([1])))
-    run = TensorFlowStep(watcher).run
+    run: Callable[..., Any] = TensorFlowStep(watcher).run
     if compiled and not model.run_eagerly:
-        run = tf.function(run, reduce_retracing=True, jit_compile=model.jit_compile)
+        run = TracedFunction(run, model.jit_compile)
     handlers = _xla_noise() if model.jit_compile and not compiled else {}
 
     def rehearse(batch: Any, controls: np.ndarray) -> Outcome:

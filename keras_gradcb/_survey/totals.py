@@ -39,7 +39,7 @@ class _Accumulator:
         self.absolutes: list[Any] = []
 
     def add(self, gradients: list[Any]) -> Any:
-        """Returns a sample of the magnitudes, followed by each variable's largest."""
+        """Returns a sample of the elements, followed by the extremes that it may lack."""
         if not self.sums:
             dense = list(map(backend().dense, gradients))
             self.sums, self.absolutes = _zeros(dense), _zeros(dense)
@@ -65,22 +65,21 @@ def _add(
 ) -> tuple[list[Any], list[Any], Any]:
     ops = keras.ops
     sums, absolutes, shift = list(sums), list(absolutes), ops.convert_to_tensor(shift)
-    samples, peaks = [], []
+    samples, extremes = [], []
     for i, gradient in enumerate(map(backend().dense, gradients)):
         size = math.prod(sums[i].shape)
         if not size:
             continue
-        magnitude = abs(gradient)
         sums[i] += gradient
-        absolutes[i] += magnitude
-        peaks.append(ops.reshape(ops.max(magnitude), [1]))
+        absolutes[i] += abs(gradient)
+        flat = ops.reshape(gradient, [size])
         if positions[i].shape[0] == size:
-            samples.append(ops.reshape(magnitude, [size]))
+            samples.append(flat)
         else:
-            samples.append(
-                abs(ops.take(ops.reshape(gradient, [size]), (positions[i] + shift) % size))
-            )
-    return sums, absolutes, ops.concatenate([ops.cast(part, "float32") for part in samples + peaks])
+            samples.append(ops.take(flat, (positions[i] + shift) % size))
+            extremes.append(ops.stack([ops.min(gradient), ops.max(gradient)]))
+    parts = [ops.cast(part, "float32") for part in samples + extremes]
+    return sums, absolutes, ops.concatenate(parts)
 
 
 class Totals:
@@ -98,6 +97,8 @@ class Totals:
         self._rows = 0
         self._batches = 0
         self._elements = 0
+        # Read one batch late, so that the host need not wait for the sums.
+        self._unread: tuple[Any, np.ndarray] | None = None
 
     def add(self, gradients: dict[str, Any], rows: int) -> None:
         names, tensors = tuple(gradients), list(gradients.values())
@@ -110,18 +111,25 @@ class Totals:
         sample = accumulator.add(tensors)
         self._batches += 1
 
+        self._read_sample()
         self._elements += accumulator.size
         if self._elements <= _COUNTED_IN_FULL:
             for tensor in tensors:
                 self.magnitudes.add_all(backend().to_numpy(tensor))
         else:
-            values, count = backend().to_numpy(sample), len(accumulator.weights)
-            self.magnitudes.add_sample(values[:count], accumulator.weights, float(values.max()))
+            self._unread = sample, accumulator.weights
+
+    def _read_sample(self) -> None:
+        if self._unread is not None:
+            (sample, weights), self._unread = self._unread, None
+            values = np.abs(backend().to_numpy(sample))
+            self.magnitudes.add_sample(values[: len(weights)], weights, float(values.max()))
 
     def flush(self) -> None:
         """Moves the device's totals into the host's."""
         if not self._batches:
             return
+        self._read_sample()
         device = self._accumulators[self._names]
         for name, total, absolute in zip(self._names, device.sums, device.absolutes, strict=True):
             values = backend().to_numpy(total).astype(np.float64)
