@@ -17,7 +17,9 @@ from keras_gradcb._backend import backend
 
 BINS = 30
 # Temporaries of this size stay in the CPU's cache.
-_HOST_CHUNK = 1 << 16
+_HOST_CHUNK = 1 << 17
+# Up to this size, exact edges are worth the time that float64 takes.
+_LARGEST_IN_FLOAT64 = 1 << 16
 # Smaller tensors cost less to move than to launch kernels for.
 _SMALLEST_ON_DEVICE = 1 << 16
 
@@ -46,7 +48,7 @@ class Values:
         self._on_host = isinstance(tensor, np.ndarray)
         self._xp: Any = np if self._on_host else keras.ops
         self._all = tensor.reshape(-1) if self._on_host else tensor
-        if self._size <= _HOST_CHUNK and self._on_host:
+        if self._size <= _LARGEST_IN_FLOAT64 and self._on_host:
             self._all = self._all.astype(np.float64)
 
     @np.errstate(all="ignore")
@@ -118,19 +120,14 @@ class Values:
         return Values(values[np.isfinite(values)].astype(np.float64))
 
     def _count(self, chunks: Iterator[Any], low: float, high: float) -> np.ndarray:
-        counts = np.zeros(BINS, np.int64)
         if low == high:
-            counts[-1] = self._size
-            return counts
+            return np.array([0] * (BINS - 1) + [self._size])
         width = high / BINS - low / BINS
-        for chunk in chunks:
-            bins = self._xp.clip((chunk - low) / width, 0, BINS - 1)
-            if self._on_host:
-                counts += _bincount(bins.astype(np.uint8))
-            else:
-                indices = keras.ops.cast(bins, "int32")
-                counts += backend().to_numpy(backend().bincount(indices, BINS))
-        return counts
+        positions = (self._xp.clip((chunk - low) / width, 0, BINS - 1) for chunk in chunks)
+        if self._on_host:
+            return _bincount(chunk.astype(np.uint8) for chunk in positions)
+        counts = backend().bincount(keras.ops.cast(next(positions), "int32"), BINS)
+        return backend().to_numpy(counts).astype(np.int64)
 
     def _chunks(self) -> Iterator[Any]:
         if self._on_host:
@@ -158,9 +155,16 @@ def _smallest_and_zeros(values: np.ndarray) -> tuple[float, int]:
     return float((bits.min(keepdims=True) + 1).view(values.dtype)[0]), zeros
 
 
-def _bincount(bins: np.ndarray) -> np.ndarray:
-    if len(bins) < _HOST_CHUNK:
-        return np.bincount(bins, minlength=BINS)
-    # Counting is the slow part, so two bytes are counted as one number.
-    pairs = np.bincount(bins.view(np.uint16), minlength=BINS * 256).reshape(BINS, 256)[:, :BINS]
-    return pairs.sum(axis=0) + pairs.sum(axis=1)
+def _bincount(chunks: Iterator[np.ndarray]) -> np.ndarray:
+    counts, pairs = np.zeros(BINS, np.int64), None
+    for bins in chunks:
+        if len(bins) < _HOST_CHUNK:
+            counts += np.bincount(bins, minlength=BINS)
+        else:
+            # Counting is the slow part, so two bytes are counted as one number.
+            more = np.bincount(bins.view(np.uint16), minlength=BINS * 256)
+            pairs = more if pairs is None else np.add(pairs, more, out=pairs)
+    if pairs is None:
+        return counts
+    table = pairs.reshape(BINS, 256)[:, :BINS]
+    return counts + table.sum(axis=0) + table.sum(axis=1)

@@ -24,7 +24,7 @@ def assert_matches_numpy(histogram, values):
     assert abs(np.cumsum(histogram.counts - counts)).max() <= len(values) // 30_000
 
 
-@pytest.mark.parametrize("size", [7, 150_001])
+@pytest.mark.parametrize("size", [7, 300_001])
 def test_histograms_match_numpy_in_float64(place, size):
     random = np.random.default_rng(size)
     for scale in (1e-34, 1e-6, 1.0, 1e36):
@@ -41,7 +41,7 @@ def test_histograms_match_numpy_in_float64(place, size):
 
 
 def test_long_runs_of_zeros_hide_no_magnitude(place):
-    array = np.zeros(200_000, "float32")
+    array = np.zeros(400_000, "float32")
     array[[70_000, 70_001, -1]] = -0.0, -1e-5, 10
     magnitudes, zeros = Values(keras.ops.convert_to_tensor(array)).log10_histogram()
     assert_matches_numpy(magnitudes, np.log10(abs(array[array != 0].astype("float64"))))

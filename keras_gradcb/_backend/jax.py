@@ -45,8 +45,9 @@ class JaxBackend(Backend):
     def as_gradient(self, value: Any) -> Tensor:
         if isinstance(value, keras.Variable):
             value = value.value
-        value = value.todense() if hasattr(value, "todense") else jnp.asarray(value)
-        return value if value.dtype == jnp.float64 else value.astype(jnp.float32)
+        if not isinstance(value, jax.Array):
+            value = value.todense() if hasattr(value, "todense") else jnp.asarray(value)
+        return value if value.dtype in (np.float32, np.float64) else value.astype(jnp.float32)
 
     def times(self, gradient: Tensor, factor: Any) -> Tensor:
         return gradient * jnp.asarray(factor, gradient.dtype)

@@ -90,6 +90,10 @@ class Layout:
     def _site_names(self) -> list[list[str]]:
         return [[self._names[id(v)] for v in site.variables] for site in self.sites]
 
+    @functools.cached_property
+    def _is_one_ordered_site(self) -> bool:
+        return self._site_names == [list(self.variables)]
+
     def measurement(
         self, values: list[float], gradients: Sequence[Any], optimizer_names: "OptimizerNames"
     ) -> Measurement:
@@ -97,14 +101,7 @@ class Layout:
         shown = [part for part in parts if part.site.returned] or parts
         updates = [part for part in parts if not part.site.returned] or parts
 
-        norms: dict[str, float] = {}
-        tensors: dict[str, Any] = {}
-        for part in shown:
-            # A variable that is updated twice shows its last gradient, unless one was bad.
-            left_out = part.pending + [n for n, norm in norms.items() if not math.isfinite(norm)]
-            norms.update(_without(part.norms, left_out))
-            tensors.update(_without(part.gradients, left_out))
-        norms = {name: norms[name] for name in self.variables if name in norms}
+        norms, tensors = self._merge(shown)
         summed_norm = sum(norms.values())
         nonfinite: tuple[str, ...] = ()
         if not math.isfinite(summed_norm):
@@ -135,6 +132,19 @@ class Layout:
             variables=self.variables,
             gradients=tensors,
         )
+
+    def _merge(self, parts: list[_Part]) -> tuple[dict[str, float], dict[str, Any]]:
+        """The norms, in the order of reports, and the gradients."""
+        if self._is_one_ordered_site and parts and not parts[0].pending:
+            return parts[0].norms, parts[0].gradients
+        norms: dict[str, float] = {}
+        tensors: dict[str, Any] = {}
+        for part in parts:
+            # A variable that is updated twice shows its last gradient, unless one was bad.
+            left_out = part.pending + [n for n, norm in norms.items() if not math.isfinite(norm)]
+            norms.update(_without(part.norms, left_out))
+            tensors.update(_without(part.gradients, left_out))
+        return {name: norms[name] for name in self.variables if name in norms}, tensors
 
     def _parts(self, values: list[float], gradients: Sequence[Any]) -> list[_Part]:
         """The sites that ran."""
