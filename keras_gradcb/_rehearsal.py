@@ -176,9 +176,16 @@ class Rehearsal:
             raise RuntimeError(NO_GRADIENTS)
         m = self._watcher.measure(outcome)
         return Rehearsed(
-            m.loss, int(m.rows), m.norms, m.global_norm, m.gradients, m.missing, m.variables,
-            m.loss_scale, outcome.extra,
-        )  # fmt: skip
+            loss=m.loss,
+            rows=int(m.rows),
+            norms=m.norms,
+            global_norm=m.global_norm,
+            gradients=m.gradients,
+            missing=m.missing,
+            variables=m.variables,
+            loss_scale=m.loss_scale,
+            extra=outcome.extra,
+        )
 
     def _preserve(self) -> None:
         model = self._model

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_gradcb._backend import backend
 from keras_gradcb._backend import taps as tapping
 from keras_gradcb._backend.seams import intercept
 from keras_gradcb._rehearsal import Rehearsal
@@ -339,3 +340,12 @@ def trace_step(model: keras.Model, batch: Any, probe: Probe, training: bool = Tr
             if name not in result.missing
         },
     )
+
+
+def float_arrays(structure: Any) -> list[np.ndarray]:
+    arrays = []
+    for leaf in keras.tree.flatten(structure):
+        if hasattr(leaf, "dtype") and keras.backend.is_float_dtype(leaf.dtype):
+            array = leaf if isinstance(leaf, np.ndarray) else backend().to_numpy(leaf)
+            arrays.append(array if array.dtype == np.float64 else array.astype(np.float32))
+    return arrays

@@ -67,3 +67,41 @@ class Custom(keras.Model):
 
         def train_step(self, data):
             return self.step(*data)
+
+
+class Applies(Custom):
+    def step(self, x, y):
+        loss, gradients = gradients_of(lambda: self.error(x, y), self.trainable_weights)
+        apply(self.optimizer, gradients, self.trainable_weights)
+        return {"loss": loss}
+
+
+class WritesWeights(Custom):
+    def step(self, x, y):
+        loss, gradients = gradients_of(lambda: self.error(x, y), self.trainable_weights)
+        for weight, gradient in zip(self.trainable_weights, gradients, strict=True):
+            weight.assign(weight - 0.1 * gradient)
+        return {"loss": loss, "gradients": self.shown(gradients)}
+
+    def shown(self, gradients):
+        return gradients
+
+
+class TwoPlayers(Custom):
+    """As in a GAN, the second player's gradient is taken after the first has moved."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.players = [keras.optimizers.SGD(0.1, name="player") for _ in range(2)]
+        for player, layer in zip(self.players, self.layers[1:], strict=True):
+            player.build(layer.weights)
+        self.player_state = [v for player in self.players for v in player.variables]
+
+    def step(self, x, y):
+        logs = {}
+        for i, (player, layer) in enumerate(zip(self.players, self.layers[1:], strict=True)):
+            logs[f"loss_{i}"], gradients = gradients_of(
+                lambda i=i: self.error(x, y[:, i : i + 1]), layer.weights
+            )
+            apply(player, gradients, layer.weights)
+        return logs

@@ -1,6 +1,8 @@
 import keras
 import numpy as np
 import pytest
+from clipping_oracle import GRADIENTS, SETTINGS, reference
+from custom_steps import TwoPlayers, WritesWeights
 from helpers import (
     Weights,
     data,
@@ -12,22 +14,10 @@ from helpers import (
     scripted,
     values,
 )
-from test_custom_steps import TwoPlayers, WritesWeights
 
 import keras_gradcb as gradcb
 
 pytestmark = pytest.mark.filterwarnings("ignore:Step .* is skipped")
-
-SETTINGS = {"percentile": 60, "window": 5, "warmup": 3}
-GRADIENTS = np.random.default_rng(0).normal(size=(16, 3)) * np.resize([1, 3, 0.5, 9, 2], (16, 1))
-
-
-def reference(gradients):
-    """AutoClip in NumPy: the clipped gradients, and the threshold at each step that has one."""
-    norms = np.linalg.norm(gradients, axis=1)
-    limits = {i + 1: np.percentile(norms[:i][-5:], 60) for i in range(3, len(norms))}
-    factors = [min(1, limits.get(i + 1, np.inf) / norm) for i, norm in enumerate(norms)]
-    return gradients * np.array(factors)[:, None], limits
 
 
 def check(optimizer, gradients, expected, *callbacks, **arguments):

@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from custom_steps import Custom, apply, gradients_of
+from custom_steps import Applies, Custom, TwoPlayers, WritesWeights, apply, gradients_of
 from helpers import (
     BACKEND,
     BATCH,
@@ -33,13 +33,6 @@ elif BACKEND == "jax":
 pytestmark = pytest.mark.filterwarnings("ignore:Step .* is skipped")
 
 
-class Applies(Custom):
-    def step(self, x, y):
-        loss, gradients = gradients_of(lambda: self.error(x, y), self.trainable_weights)
-        apply(self.optimizer, gradients, self.trainable_weights)
-        return {"loss": loss}
-
-
 class AppliesStatefully(Custom):
     def step(self, x, y):
         loss, gradients = gradients_of(lambda: self.error(x, y), self.trainable_weights)
@@ -64,17 +57,6 @@ class Tracked(Custom):
         apply(self.optimizer, gradients, self.trainable_weights)
         self.tracker.update_state(loss)
         return {"loss": self.tracker.result()}
-
-
-class WritesWeights(Custom):
-    def step(self, x, y):
-        loss, gradients = gradients_of(lambda: self.error(x, y), self.trainable_weights)
-        for weight, gradient in zip(self.trainable_weights, gradients, strict=True):
-            weight.assign(weight - 0.1 * gradient)
-        return {"loss": loss, "gradients": self.shown(gradients)}
-
-    def shown(self, gradients):
-        return gradients
 
 
 def check(build, guarded=True):
@@ -160,26 +142,6 @@ def test_infinite_loss_with_finite_gradients(mode):
     with pytest.raises(gradcb.NonFiniteGradientError, match="the loss is not finite"):
         fit(model, *data(), gradcb.GradientNaNCheck())
     assert_same(values(model.weights), before)
-
-
-class TwoPlayers(Custom):
-    """As in a GAN, the second player's gradient is taken after the first has moved."""
-
-    def __init__(self, *args):
-        super().__init__(*args)
-        self.players = [keras.optimizers.SGD(0.1, name="player") for _ in range(2)]
-        for player, layer in zip(self.players, self.layers[1:], strict=True):
-            player.build(layer.weights)
-        self.player_state = [v for player in self.players for v in player.variables]
-
-    def step(self, x, y):
-        logs = {}
-        for i, (player, layer) in enumerate(zip(self.players, self.layers[1:], strict=True)):
-            logs[f"loss_{i}"], gradients = gradients_of(
-                lambda i=i: self.error(x, y[:, i : i + 1]), layer.weights
-            )
-            apply(player, gradients, layer.weights)
-        return logs
 
 
 @in_each_mode

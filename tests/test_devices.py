@@ -5,6 +5,8 @@ import functools
 import keras
 import numpy as np
 import pytest
+from clipping_oracle import GRADIENTS, SETTINGS, reference
+from custom_steps import Applies
 from helpers import (
     BACKEND,
     BATCH,
@@ -27,8 +29,6 @@ from helpers import (
     values,
     without_batch,
 )
-from test_auto_clip import GRADIENTS, SETTINGS, reference
-from test_custom_steps import Applies
 
 import keras_gradcb as gradcb
 

@@ -1,7 +1,7 @@
 """Says why a model does not train.
 
-`measure` turns a traced step into a `flow` of layers, `rules` and `advice` turn that into
-`records`, and `result` shows them through `plot`, `graph` and `page`.
+`measure` turns a traced step into a `flow` of layers. `verdict`, its `rules_*` and `advice` turn
+that into `records`, and `result` shows them through `plot`, `graph` and `page`.
 """
 
 from keras_gradcb._diagnosis.records import Finding

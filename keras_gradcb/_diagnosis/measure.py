@@ -13,15 +13,10 @@ import numpy as np
 
 from keras_gradcb._backend.taps import child_layers
 from keras_gradcb._diagnosis.flow import Flow, Node
-from keras_gradcb._diagnosis.readings import (
-    FlowProbe,
-    activation_of,
-    rms,
-)
+from keras_gradcb._diagnosis.readings import FlowProbe, activation_of, rms
 from keras_gradcb._diagnosis.records import LayerRecord
 from keras_gradcb._diagnosis.wiring import Wiring
-from keras_gradcb._origin import float_arrays
-from keras_gradcb._trace import Call, Trace, is_opaque, trace_step
+from keras_gradcb._trace import Call, Trace, float_arrays, is_opaque, trace_step
 
 # A row with a loss above this is not fitted, under cross-entropy or squared error alike.
 _UNFITTED_LOSS = 0.1

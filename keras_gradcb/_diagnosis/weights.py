@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_gradcb._diagnosis.flow import Node
 from keras_gradcb._diagnosis.readings import rms
-from keras_gradcb._origin import float_arrays
+from keras_gradcb._trace import float_arrays
 
 _OFFSETS = ("bias", "beta")
 

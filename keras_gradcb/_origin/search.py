@@ -6,61 +6,16 @@ So a `-inf` attention mask, or a missing value that the model fills in, is left 
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
-from keras_gradcb._backend import backend
-from keras_gradcb._backend.taps import taps
+from keras_gradcb._origin.damage import Damage, DamageProbe, Reading, find_damage, rows_of
+from keras_gradcb._origin.record import Origin
 from keras_gradcb._rehearsal import first_batch
-from keras_gradcb._trace import Call, Port, Probe, Trace, trace_step
-
-_ROWS_SHOWN = 6
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a NaN or Inf was born. `str()` says it in words.
-
-    Attributes:
-        phase: `"inputs"`, `"targets"` (with sample weights), `"weights"`, `"forward"`, `"loss"`
-            or `"backward"`.
-        layer: The innermost layer, as a `/` path, or `None` if the place is in no layer.
-        rows: The rows of the batch that it was born in; empty where it belongs to no row.
-        op: The operation's name, or `None` where the backend cannot tell.
-    """
-
-    phase: str
-    layer: str | None = None
-    rows: tuple[int, ...] = ()
-    op: str | None = None
-    _event: str = field(default="gave NaN", repr=False, compare=False)
-    _subject: str | None = field(default=None, repr=False, compare=False)
-
-    def __str__(self) -> str:
-        place = f"layer '{self.layer}'" if self.layer else "the model"
-        subject = self._subject or {
-            "inputs": "the inputs",
-            "targets": "the targets",
-            "weights": f"the weights of {place}",
-            "loss": "the loss",
-        }.get(self.phase, f"the {self.phase} pass of {place}")
-        op = f" ({self.op})" if self.op else ""
-        return f"{subject}{op} {self._event}{_for_rows(self.rows)}"
-
-
-def _for_rows(rows: Sequence[int]) -> str:
-    words = [str(row) for row in rows]
-    if len(words) > _ROWS_SHOWN:
-        words[_ROWS_SHOWN - 1 :] = [f"{len(words) - _ROWS_SHOWN + 1} more"]
-    if len(words) > 1:
-        return f" for rows {', '.join(words[:-1])} and {words[-1]}"
-    return f" for row {words[0]}" if words else ""
+from keras_gradcb._trace import Call, Port, Trace, float_arrays, trace_step
 
 
 def locate_nonfinite(
@@ -104,82 +59,11 @@ def locate_in_batch(model: keras.Model, batch: Any) -> Origin | None:
     return search.origin()
 
 
-class _Damage(NamedTuple):
-    """The non-finite part of an array."""
-
-    kind: str  # "NaN", "Inf" or "-Inf"
-    rows: tuple[int, ...]
-
-
-def _damage(arrays: Iterable[np.ndarray], batch_size: int | None) -> _Damage | None:
-    bad = [array for array in arrays if not np.isfinite(array).all()]
-    if not bad:
-        return None
-    kind = "Inf" if any((array == np.inf).any() for array in bad) else "-Inf"
-    if any(np.isnan(array).any() for array in bad):
-        kind = "NaN"
-    return _Damage(kind, _rows((~np.isfinite(array) for array in bad), batch_size))
-
-
-def _rows(masks: Iterable[np.ndarray], batch_size: int | None) -> tuple[int, ...]:
-    batched = (mask for mask in masks if mask.shape[:1] == (batch_size,))
-    return tuple(sorted({int(row) for mask in batched for row in np.nonzero(mask)[0]}))
-
-
-def float_arrays(structure: Any) -> list[np.ndarray]:
-    arrays = []
-    for leaf in keras.tree.flatten(structure):
-        if hasattr(leaf, "dtype") and keras.backend.is_float_dtype(leaf.dtype):
-            array = leaf if isinstance(leaf, np.ndarray) else backend().to_numpy(leaf)
-            arrays.append(array if array.dtype == np.float64 else array.astype(np.float32))
-    return arrays
-
-
-class _Reading(NamedTuple):
-    damage: _Damage | None
-    clock: int  # How many ops had given a non-finite result by then.
-
-
-class _OpEvent(NamedTuple):
-    name: str
-    gave_nan: bool
-    from_finite: bool
-
-
-class _DamageProbe(Probe):
-    reads_losses = True
-
-    def __init__(self, batch_size: int | None, soften: bool) -> None:
-        self.events: list[_OpEvent] = []
-        self._batch_size = batch_size
-        self._soften = soften
-
-    def watch(self) -> contextlib.AbstractContextManager[None]:
-        self.events.clear()
-        return taps().watch_ops(lambda *event: self.events.append(_OpEvent(*event)))
-
-    def taps_input(self, port: Port) -> bool:
-        return True
-
-    def prepare(self, port: Port, tensor: Any) -> Any:
-        if not self._soften:
-            return tensor
-        # Low enough to mask, and far from overflowing when added to or squared.
-        low = ops.cast(-1e4, tensor.dtype)
-        return ops.where(ops.equal(tensor, -np.inf), low, tensor)
-
-    def read_value(self, port: Port, value: np.ndarray) -> _Reading:
-        return _Reading(_damage([value], self._batch_size), len(self.events))
-
-    def read_gradient(self, port: Port, gradient: np.ndarray) -> _Reading:
-        return self.read_value(port, gradient)
-
-
-def _bad(reading: _Reading | None) -> bool:
+def _bad(reading: Reading | None) -> bool:
     return reading is not None and reading.damage is not None
 
 
-def _gave(damage: _Damage | None) -> str:
+def _gave(damage: Damage | None) -> str:
     return f"gave {damage.kind}" if damage else "gave NaN or Inf"
 
 
@@ -201,7 +85,7 @@ class _Search:
         self._x, self._y, self._sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(self._x)]
         self._batch_size = next((shape[0] for shape in shapes if len(shape)), None)
-        self._probe = _DamageProbe(self._batch_size, soften)
+        self._probe = DamageProbe(self._batch_size, soften)
         self.trace: Trace = trace_step(model, batch, self._probe)
         self.loss_is_finite = bool(np.isfinite(self.trace.loss or 0.0))
         self._order = {port: index for index, port in enumerate(self.trace.ports)}
@@ -215,7 +99,7 @@ class _Search:
             if loss.labels is not None and loss.classes and invalid.any():
                 label = f"{loss.labels[invalid][0]:g}"
                 event = f"held the label {label}, outside the classes 0 to {loss.classes - 1},"
-                rows = _rows([invalid], self._batch_size)
+                rows = rows_of([invalid], self._batch_size)
                 if label == "nan":
                     event = "held NaN"
                 return Origin("targets", rows=rows, _event=event if rows else event.rstrip(","))
@@ -333,14 +217,14 @@ class _Search:
             best = made[-1] if made else best
         return best.name if best else None
 
-    def _damage(self, structure: Any) -> _Damage | None:
-        return _damage(float_arrays(structure), self._batch_size)
+    def _damage(self, structure: Any) -> Damage | None:
+        return find_damage(float_arrays(structure), self._batch_size)
 
     def _held(self, phase: str, data: Any, subject: str | None = None) -> Origin | None:
         arrays = float_arrays(data)
         if self._soften and phase == "inputs":
             arrays = [np.where(array == -np.inf, 0, array) for array in arrays]
-        damage = _damage(arrays, self._batch_size)
+        damage = find_damage(arrays, self._batch_size)
         if damage is None:
             return None
         return Origin(phase, None, damage.rows, None, f"held {damage.kind}", subject)
@@ -354,7 +238,7 @@ class _Search:
         owned = [(call, w) for call in self.trace.calls for w in call.own_weights("weights")]
         # A step that never calls the model itself leaves the model's own weights to the end.
         for call, weight in [*owned, *((None, w) for w in self._model.weights)]:
-            damage = _damage(float_arrays(weight.value), None)
+            damage = find_damage(float_arrays(weight.value), None)
             # A constant that holds -inf is a mask.
             if damage and (weight.trainable or damage.kind != "-Inf"):
                 owner = f" of layer '{call.path}'" if call and call.path else ""
