@@ -199,3 +199,13 @@ def test_a_gradient_that_is_constantly_zero():
     model = dense_model(middle=[layers.Lambda(keras.ops.stop_gradient)])
     report = record(model, *data(1), gradcb.GradientNaNCheck()).reports[0]
     assert report.norms.get("a/kernel", 0) == 0 < report.global_norm
+
+
+def test_the_norm_of_a_large_kernel():
+    random = np.random.default_rng(0)
+    x, y = (random.normal(size=(4, size)).astype("float32") for size in (600, 1000))
+    layer = keras.layers.Dense(1000, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((600,)), layer])
+    model.compile("sgd", "mse")
+    expected = -2 * x.astype("float64").T @ y / y.size
+    assert_reports(record(model, x, y).reports, [[expected]], tolerance=1e-5)

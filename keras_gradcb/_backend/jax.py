@@ -14,6 +14,9 @@ from keras_gradcb._backend import jax_steps
 from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Tensor
 from keras_gradcb._backend.watcher import Watcher
 
+_LARGE_GRADIENT = 1 << 19
+_LONG_ROW = 512
+
 
 class _RefCell(Cell):
     def __init__(self, trace: Any, like: Tensor) -> None:
@@ -53,7 +56,7 @@ class JaxBackend(Backend):
         return gradient * jnp.asarray(factor, gradient.dtype)
 
     def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        return [jnp.sum(jnp.square(gradient)) for gradient in gradients]
+        return list(map(_sum_of_squares, gradients))
 
     def rescaled_squares(
         self, gradients: Sequence[Tensor], squares: Tensor, factors: Tensor
@@ -137,6 +140,15 @@ class JaxBackend(Backend):
 
     def is_first_process(self) -> bool:
         return jax.process_index() == 0
+
+
+def _sum_of_squares(gradient: Tensor) -> Tensor:
+    squares = jnp.square(gradient)
+    wide = gradient.size >= _LARGE_GRADIENT and gradient.shape[-1] >= _LONG_ROW
+    if wide and jax.default_backend() == "cpu":
+        # Row by row is faster there than XLA's own square tiles.
+        squares = jax.lax.optimization_barrier(jnp.sum(squares, axis=-1))
+    return jnp.sum(squares)
 
 
 BACKEND = JaxBackend()
