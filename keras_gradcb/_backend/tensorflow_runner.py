@@ -46,16 +46,18 @@ class Runner:
         self.run_fused = tf.function(self._run_fused, autograph=False, reduce_retracing=True)
 
     def run(self, batch: Any, controls: Tensor) -> Outcome:
-        batch = without_optionals(batch)
         self._prepare(batch)
         outcome = self.watcher.unpack((self._traced or self._run)(batch, controls), batch)
         outcome.gradients = self._read(outcome.gradients)
         return outcome
 
     def create_variables(self, batch: Any, controls: Tensor) -> None:
-        """Traces the step without running it. The trace is the one that will run."""
-        if self._traced:
-            self._traced.trace(without_optionals(batch), controls)
+        """Traces an unbuilt model's step without running it. That trace is the one that runs."""
+        if self._traced and not self._model_is_built():
+            self._traced.trace(batch, controls)
+
+    def _model_is_built(self) -> bool:
+        return all(layer.built for layer in internals.layers(self.watcher.model))
 
     def _prepare(self, batch: Any) -> None:
         """Creates what variables it safely can, since a step that creates any is traced twice."""
@@ -63,7 +65,7 @@ class Runner:
             return
         self._prepared = True
         model = self.watcher.model
-        if not model.trainable_weights or not all(each.built for each in internals.layers(model)):
+        if not model.trainable_weights or not self._model_is_built():
             return
         # In a trace that never runs, as in a plain `fit`, which drops what `build` assigns.
         tf.function(
@@ -123,18 +125,16 @@ class TensorFlowGroup(Group):
         self.can_fuse = not (runner.distributed or self.is_eager)
 
     def next_batch(self) -> Any:
-        return next(self._iterator)
+        return without_optionals(next(self._iterator))
 
     def whole(self, batch: Any) -> Any:
-        batch = without_optionals(batch)
         if not self._runner.distributed:
             return batch
         shares = self._runner.watcher.model.distribute_strategy.experimental_local_results(batch)
         return tf.nest.map_structure(lambda *x: x[0] if x[0] is None else tf.concat(x, 0), *shares)
 
     def prepare(self, batch: Any, controls: np.ndarray | None) -> None:
-        if not all(layer.built for layer in internals.layers(self._runner.watcher.model)):
-            self._runner.create_variables(batch, _as_tensor(controls))
+        self._runner.create_variables(batch, _as_tensor(controls))
 
     def first_value(self, variable: Any) -> Tensor:
         return self._runner.step.created.get(id(getattr(variable, "_value", variable)))
@@ -151,7 +151,7 @@ class TensorFlowGroup(Group):
         outcomes = [Outcome(None, shape, row) for row in rows]
         outcomes[-1].logs = outputs["logs"]
         if outcomes[-1].bad:
-            outcomes[-1].batch = batch.get_value()
+            outcomes[-1].batch = without_optionals(batch.get_value())
         return outcomes
 
 
