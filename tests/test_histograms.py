@@ -24,7 +24,7 @@ def assert_matches_numpy(histogram, values):
     assert abs(np.cumsum(histogram.counts - counts)).max() <= len(values) // 30_000
 
 
-@pytest.mark.parametrize("size", [7, 300_001])
+@pytest.mark.parametrize("size", [7, 150_001, 300_001])
 def test_histograms_match_numpy_in_float64(place, size):
     random = np.random.default_rng(size)
     for scale in (1e-34, 1e-6, 1.0, 1e36):
