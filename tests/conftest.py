@@ -1,4 +1,5 @@
 import os
+import shutil
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Two logical devices for the tests of `tf.distribute` and `keras.distribution`.
@@ -19,3 +20,24 @@ def fresh_keras():
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(0)
     keras.config.disable_traceback_filtering()
+
+
+def find_program(label, *names):
+    """A check that needs a missing program is skipped, except in CI."""
+    for name in names:
+        if path := shutil.which(name):
+            return path
+    reason = f"needs {label}, and `{names[0]}` is not on the PATH"
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"With CI=true this check is required. It {reason}.", pytrace=False)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return find_program("Chromium", "chromium", "chromium-browser")
+
+
+@pytest.fixture(scope="session")
+def graphviz():
+    return find_program("Graphviz", "dot")

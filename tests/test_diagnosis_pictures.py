@@ -1,6 +1,5 @@
 import base64
 import io
-import shutil
 import sys
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -12,7 +11,7 @@ import pytest
 import keras_gradcb as gradcb
 
 NAMES = ["<script>alert(1)<", "say \"hi\" & 'bye'", r"$\frac$ \N {a|b}"]
-needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
+needs_graphviz = pytest.mark.usefixtures("graphviz")
 
 
 class Page(HTMLParser):

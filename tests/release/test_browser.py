@@ -2,7 +2,6 @@
 
 import pathlib
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -72,9 +71,7 @@ def address(log_dir):
 
 
 @pytest.fixture(scope="module")
-def page(address):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "This test needs `chromium` on the PATH."
+def page(chromium, address):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
         page = browser.new_page(viewport={"width": 1600, "height": 1000})
