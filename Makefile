@@ -23,8 +23,9 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-test-oldest: .venv-oldest/ready
+test-oldest: .venv-oldest/ready .venv-oldest-jax/ready
 	KERAS_BACKEND=tensorflow .venv-oldest/bin/pytest -q -n $(WORKERS) --ignore tests/release
+	KERAS_BACKEND=jax .venv-oldest-jax/bin/pytest -q -n $(WORKERS) --ignore tests/release
 
 bench: .venv/ready
 	.venv/bin/pip install -q wandb
@@ -45,4 +46,9 @@ bench: .venv/ready
 .venv-oldest/ready: setup.cfg tests/oldest.txt
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -q -e ".[dev]" -c tests/oldest.txt
+	touch $@
+
+.venv-oldest-jax/ready: setup.cfg tests/oldest-jax.txt
+	$(PYTHON) -m venv .venv-oldest-jax
+	.venv-oldest-jax/bin/pip install -q -e ".[dev]" -r tests/oldest-jax.txt
 	touch $@

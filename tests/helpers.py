@@ -1,9 +1,12 @@
 """Small models, and oracles that know nothing of keras_gradcb."""
 
+import inspect
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.util import tensor_util
 
@@ -12,6 +15,10 @@ import keras_gradcb as gradcb
 BACKEND = keras.backend.backend()
 BATCH = 4
 OLDEST_KERAS = keras.version().startswith("3.10.")
+# Whether Keras runs the batches of `steps_per_execution` in one compiled loop.
+FUSES_STEPS = BACKEND == "tensorflow" or (
+    BACKEND == "jax" and "super_batch" in inspect.signature(DataAdapter.get_jax_iterator).parameters
+)
 
 # On PyTorch the default is eager already, and `torch.compile` has a test of its own.
 MODES = {

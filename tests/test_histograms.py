@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, fit, read_log, scripted
+from helpers import FUSES_STEPS, fit, read_log, scripted
 
 import keras_gradcb as gradcb
 from keras_gradcb._backend import backend
@@ -87,5 +87,5 @@ def test_steps_move_one_small_vector_and_histograms_move_bins(group, monkeypatch
     assert read_log(tmp_path)["gradient_histogram/m/linear/weight"][1][:, 2].sum() == 100_000
     assert max(calls[0]) <= 40
     for ordinary in calls[1:]:
-        assert len(ordinary) == (group if BACKEND == "torch" else 1)
+        assert len(ordinary) == (1 if FUSES_STEPS else group)
         assert sum(ordinary) <= 10 * group

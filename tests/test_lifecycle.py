@@ -15,6 +15,7 @@ import pytest
 from helpers import (
     BACKEND,
     BATCH,
+    FUSES_STEPS,
     Recorder,
     assert_reports,
     assert_same,
@@ -22,6 +23,7 @@ from helpers import (
     dense_model,
     fit,
     global_norm,
+    only_on,
     poisoned,
     read_log,
     record,
@@ -33,6 +35,7 @@ from helpers import (
 )
 
 import keras_gradcb as gradcb
+from keras_gradcb import _backend
 
 HOOKS = ["on_train_begin", "on_epoch_begin", "on_train_batch_begin", "on_train_batch_end"]
 HOOKS += ["on_test_begin", "on_epoch_end", "on_train_end"]
@@ -171,7 +174,7 @@ def test_exception_in_on_gradients_leaves_a_usable_model(group, tmp_path):
     x, y = data(6)
     with pytest.raises(ZeroDivisionError):
         fit(model, x, y, Failing(), gradcb.GradientTensorBoard(tmp_path))
-    finished = max(2, group) if BACKEND != "torch" else 2
+    finished = max(2, group) if FUSES_STEPS else 2
     fit(twin, x[: finished * BATCH], y[: finished * BATCH])
     assert_same(state(model), state(twin), 1e-5)
     assert list(read_log(tmp_path)["gradients/global_norm"]) == list(range(1, finished + 1))
@@ -384,3 +387,12 @@ def test_a_keras_whose_internals_moved_gives_an_error(monkeypatch):
     monkeypatch.delitem(vars(model.optimizer), "_accumulated_gradients")
     with pytest.raises(RuntimeError, match="cannot measure gradients on Keras"):
         record(model, *data())
+
+
+@only_on("jax", lacks="version that pip leaves unchecked")
+def test_a_jax_that_is_too_old_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr("jax.__version_info__", (0, 6, 2))
+    monkeypatch.setattr("jax.__version__", "0.6.2")
+    monkeypatch.setattr(_backend, "_load", _backend._load.__wrapped__)
+    with pytest.raises(RuntimeError, match=r"needs JAX 0\.7\.2 or later.*JAX 0\.6\.2"):
+        record(dense_model(), *data())

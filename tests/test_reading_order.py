@@ -27,16 +27,24 @@ pytestmark = [
 
 @pytest.mark.parametrize(("others", "ahead"), [([], 1), ([Recorder()], 0)])
 def test_the_next_batch_is_read_early_unless_user_code_comes_first(others, ahead):
-    x, y = data(8)
-    x, read = poisoned(x, 4), []
+    def last_read(*callbacks):
+        x, y = data(8)
+        x, read = poisoned(x, 4), []
 
-    def batches():
-        for index in range(8):
-            read.append(index)
-            yield tuple(batch_of(index, x, y))
+        def batches():
+            for index in range(8):
+                read.append(index)
+                yield tuple(batch_of(index, x, y))
 
-    fit(dense_model(), batches(), None, gradcb.GradientNaNCheck("stop"), *others, verbose=1)
-    assert read[-1] == 4 + ahead
+        fit(dense_model(), batches(), None, *callbacks, verbose=1)
+        return read[-1]
+
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.stop_training = batch == 4
+
+    # Some versions of Keras read ahead themselves.
+    assert last_read(gradcb.GradientNaNCheck("stop"), *others) == last_read(Stop()) + ahead
 
 
 @pytest.mark.parametrize("group", [1, 2])
@@ -72,6 +80,9 @@ def test_an_error_in_the_data_comes_after_the_last_good_step_is_logged(tmp_path)
     model, twin = dense_model(), dense_model()
     with pytest.raises(OSError, match="the disk is gone"):
         fit(model, batches(), None, gradcb.GradientTensorBoard(tmp_path))
-    fit(twin, x, y)
-    assert list(read_log(tmp_path)["gradients/global_norm"]) == [1, 2, 3, 4]
+    with pytest.raises(OSError, match="the disk is gone"):
+        fit(twin, batches())
+    steps = int(twin.optimizer.iterations.numpy())
+    assert steps >= 3
+    assert list(read_log(tmp_path)["gradients/global_norm"]) == list(range(1, steps + 1))
     assert_same(state(model), state(twin))

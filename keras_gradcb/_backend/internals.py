@@ -130,7 +130,10 @@ def has_unbuilt_metrics(model: Any) -> bool:
 
 
 def spare_loss(model: Any) -> dict[str, Any]:
-    """Attributes for `shadowed` under which the model's compiled loss stays unbuilt, if it is."""
+    """Attributes for `shadowed` under which the model's compiled loss stays unbuilt, if it is.
+
+    `fit` reads an extra batch to build the loss, which draws random numbers. It still must.
+    """
     loss = private(model, "_compile_loss")
     if loss is None or loss.built:
         return {}

@@ -14,13 +14,16 @@ from keras_gradcb._backend import jax_steps
 from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Tensor
 from keras_gradcb._backend.watcher import Watcher
 
+# Where `take_current_trace` and `set_current_trace` are depends on the version.
+_core = jax.extend.core if hasattr(jax.extend.core, "take_current_trace") else jax.core
+
 _LARGE_GRADIENT = 1 << 19
 _LONG_ROW = 512
 
 
 class _RefCell(Cell):
     def __init__(self, trace: Any, like: Tensor) -> None:
-        with jax.extend.core.set_current_trace(trace):
+        with _core.set_current_trace(trace):
             self._ref = jax.new_ref(jnp.zeros(like.shape, like.dtype))
 
     def read(self) -> Tensor:
@@ -36,7 +39,7 @@ class JaxBackend(Backend):
     is_asynchronous = True
 
     def scope(self) -> Any:
-        with jax.extend.core.take_current_trace() as trace:
+        with _core.take_current_trace() as trace:
             return trace
 
     def nested_cell(self, outer_scope: Any, like: Tensor) -> Cell:

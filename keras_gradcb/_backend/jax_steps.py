@@ -370,15 +370,18 @@ def make_rehearsal(
     watcher: Watcher, batch: Any, compiled: bool
 ) -> Callable[[Any, np.ndarray], Outcome]:
     model = watcher.model
-    internals.build_symbolically(model, batch)
+    spare = internals.spare_loss(model)
+    with internals.shadowed(model, **spare):
+        internals.build_symbolically(model, batch)
+        state = list(_read_state(model))
     step = _Step(watcher)
 
     def carried(state: Any, data: Any) -> tuple[Any, Any]:
-        outputs, state = step.run(tuple(map(list, state)), data)
+        with internals.shadowed(model, **spare):
+            outputs, state = step.run(tuple(map(list, state)), data)
         return outputs, state[1]
 
     function = jax.jit(carried) if compiled and not model.run_eagerly else carried
-    state = list(_read_state(model))
 
     def run(batch: Any, controls: np.ndarray) -> Outcome:
         # Seeds and recurrent state go on from batch to batch, but never reach the model.

@@ -126,7 +126,6 @@ class TorchGroup(Group):
 
 def make_rehearsal(watcher: Watcher, batch: Any) -> Callable[[Any, np.ndarray], Outcome]:
     model = watcher.model
-    # `fit` reads an extra batch to build the loss, and that draws random numbers. It still must.
     spare = internals.spare_loss(model)
     with internals.shadowed(model, **spare):
         internals.build_symbolically(model, batch)
