@@ -1,6 +1,7 @@
 """The bytes of TensorBoard's event files."""
 
 import struct
+import time
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,17 @@ except ImportError:  # After an install with `--no-deps`. This one takes 0.17 ms
 _CRC_MASK = 0xA282EAD8
 
 
-def file_header(wall_time: float) -> bytes:
-    return _record(event_pb2.Event(wall_time=wall_time, file_version="brain.Event:2"))
-
-
 class Encoder:
-    """Encodes one file's steps, in order."""
+    """Encodes one run's steps, in order."""
 
     def __init__(self) -> None:
         self._started = False
         self._described: set[str] = set()
+
+    def begin_file(self) -> bytes:
+        """The header of a file that can be read without those before it."""
+        self._described.clear()
+        return _record(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def encode(
         self,

@@ -157,7 +157,8 @@ def test_a_full_disk_warns_once_and_training_goes_on(tmp_path):
     assert values([model.optimizer.iterations]) == [6]
 
 
-def test_the_log_survives_kill_9(tmp_path):
+@pytest.mark.parametrize("killer", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_run_keeps_what_was_due_on_disk(killer, tmp_path):
     script = f"""
         import os, threading
         from helpers import *
@@ -168,13 +169,13 @@ def test_the_log_survives_kill_9(tmp_path):
                     for thread in threading.enumerate():
                         if isinstance(thread, threading.Timer):
                             thread.join(10)
-                    os.kill(os.getpid(), 9)
+                    os.kill(os.getpid(), {int(killer)})
 
         fit(dense_model(), *data(), gradcb.GradientTensorBoard({str(tmp_path)!r}), Hang())
     """
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], env=environment)
-    assert result.returncode == -signal.SIGKILL
+    assert result.returncode == -killer
     assert list(read_log(tmp_path)["gradients/global_norm"]) == [1, 2, 3]
 
 

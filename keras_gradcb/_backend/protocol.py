@@ -223,9 +223,10 @@ class Backend(abc.ABC):
         """The framework's own error for non-finite numbers, if it has one."""
         return None
 
-    def open_remote(self, directory: str, path: str) -> Any:
-        """Creates a file through TensorBoard's file layer, without importing TensorFlow."""
+    def write_remote(self, directory: str, name: str, content: bytes) -> None:
+        """Writes a whole file through TensorBoard's file layer, without importing TensorFlow."""
         from tensorboard.compat.tensorflow_stub.io import gfile
 
         gfile.makedirs(directory)
-        return gfile.GFile(path, "wb")
+        with gfile.GFile(f"{directory}/{name}", "wb") as file:
+            file.write(content)

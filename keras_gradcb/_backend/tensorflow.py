@@ -156,9 +156,13 @@ class TensorFlowBackend(Backend):
             return error.with_traceback(None)
         return None
 
-    def open_remote(self, directory: str, path: str) -> Any:
+    def write_remote(self, directory: str, name: str, content: bytes) -> None:
+        # TensorFlow brings `gs://` along, but knows neither `s3://` nor fsspec's file systems.
+        if directory.partition("://")[0] not in tf.io.gfile.get_registered_schemes():
+            return super().write_remote(directory, name, content)
         tf.io.gfile.makedirs(directory)
-        return tf.io.gfile.GFile(path, "wb")
+        with tf.io.gfile.GFile(f"{directory}/{name}", "wb") as file:
+            file.write(content)
 
 
 def _with_values(slices: Any, values: Tensor) -> Tensor:
