@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from keras_gradcb import _arguments
 from keras_gradcb._backend import backend
 from keras_gradcb._rehearsal import Rehearsal, first_batch
-from keras_gradcb._trace import Port, Probe, Trace, depend_on, trace_step
+from keras_gradcb._trace import Port, Probe, Trace, anchor_among, depend_on, trace_step
 
 
 def compute_gradients(
@@ -75,7 +76,12 @@ class _OutputProbe(Probe):
 
     def prepare(self, port: Port, tensor: Any) -> Any:
         # Training takes no gradient through frozen first layers, but their outputs have one.
-        return depend_on(tensor, self._model.trainable_weights[-1])
+        return depend_on(tensor, self._anchor)
+
+    @functools.cached_property
+    def _anchor(self) -> keras.Variable | None:
+        # Not before the step, when the model may be unbuilt.
+        return anchor_among(self._model.trainable_weights)
 
     def read_value(self, port: Port, value: np.ndarray) -> np.ndarray:
         return np.broadcast_to(np.zeros((), value.dtype), value.shape)

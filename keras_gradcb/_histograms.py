@@ -37,24 +37,27 @@ class Histogram:
 
 
 class Values:
-    """A tensor's elements."""
+    """A tensor's elements. A complex one counts as two: its real and its imaginary part."""
 
     def __init__(self, tensor: Any) -> None:
-        if not isinstance(tensor, np.ndarray):
+        if "complex" in str(tensor.dtype):
+            tensor = backend().to_numpy(tensor)
+            tensor = np.stack([tensor.real, tensor.imag])
+        elif not isinstance(tensor, np.ndarray):
             tensor = backend().dense(tensor)
             if math.prod(tensor.shape) <= _SMALLEST_ON_DEVICE or backend().on_host(tensor):
                 tensor = backend().to_numpy(tensor)
-        self._size = math.prod(tensor.shape)
+        self.size = math.prod(tensor.shape)
         self._on_host = isinstance(tensor, np.ndarray)
         self._xp: Any = np if self._on_host else keras.ops
         self._all = tensor.reshape(-1) if self._on_host else tensor
-        if self._size <= _LARGEST_IN_FLOAT64 and self._on_host:
+        if self.size <= _LARGEST_IN_FLOAT64 and self._on_host:
             self._all = self._all.astype(np.float64)
 
     @np.errstate(all="ignore")
     def histogram(self) -> Histogram | None:
         """Of the finite values, if there are any."""
-        if not self._size:
+        if not self.size:
             return None
         low, high = self._range
         if not self._is_ordinary():
@@ -64,13 +67,13 @@ class Values:
     @np.errstate(all="ignore")
     def log10_histogram(self) -> tuple[Histogram | None, int]:
         """Of the finite, non-zero magnitudes, and the number of zeros."""
-        if not self._size:
+        if not self.size:
             return None, 0
         if not self._is_ordinary():
             return self._finite().log10_histogram()
         largest = max(map(abs, self._range))
         if not largest:
-            return None, self._size
+            return None, self.size
 
         smallest, zeros = self._smallest_and_zeros()
         low, high = math.log10(smallest), math.log10(largest)
@@ -121,7 +124,7 @@ class Values:
 
     def _count(self, chunks: Iterator[Any], low: float, high: float) -> np.ndarray:
         if low == high:
-            return np.array([0] * (BINS - 1) + [self._size])
+            return np.array([0] * (BINS - 1) + [self.size])
         width = high / BINS - low / BINS
         positions = (self._xp.clip((chunk - low) / width, 0, BINS - 1) for chunk in chunks)
         if self._on_host:
@@ -131,7 +134,7 @@ class Values:
 
     def _chunks(self) -> Iterator[Any]:
         if self._on_host:
-            return (self._all[i : i + _HOST_CHUNK] for i in range(0, self._size, _HOST_CHUNK))
+            return (self._all[i : i + _HOST_CHUNK] for i in range(0, self.size, _HOST_CHUNK))
         return iter([self._all])
 
     def _squares(self, values: Any) -> Any:

@@ -60,8 +60,8 @@ class Selection:
         # A copied variable would belong to no model.
         return self
 
-    def pick(self, variables: dict[str, Any]) -> list[str]:
-        """The chosen names, in order. Every entry must match something."""
+    def pick(self, variables: dict[str, Any], must_match: bool = True) -> list[str]:
+        """The chosen names, in order. With `must_match`, every entry must match something."""
         if self._everything:
             return list(variables)
         chosen: set[str] = set()
@@ -70,12 +70,27 @@ class Selection:
                 matches, shown = [n for n in variables if entry.search(n)], entry.pattern
             else:
                 matches, shown = [n for n, v in variables.items() if v is entry], entry.path
-            if not matches:
+            if must_match and not matches:
                 some = ", ".join(list(variables)[:8]) + (", …" if len(variables) > 8 else "")
                 rule = f"a match for at least one trainable variable ({some})"
                 raise ValueError(rejection("variables", rule, shown))
             chosen.update(matches)
         return [name for name in variables if name in chosen]
+
+
+class Chosen:
+    """A selection's names in one fit. They change when a layer is frozen or unfrozen."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        self._offered: dict[str, Any] | None = None
+        self._names: list[str] = []
+
+    def among(self, variables: dict[str, Any]) -> list[str]:
+        if variables is not self._offered:
+            self._names = self._selection.pick(variables, must_match=self._offered is None)
+            self._offered = variables
+        return self._names
 
 
 def listed(names: Sequence[str], most: int = 6) -> str:

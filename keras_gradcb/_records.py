@@ -80,7 +80,8 @@ class Fault:
     state: tuple[str, ...]
     loss: bool
     standing_optimizers: tuple[str, ...]
-    weights_written: bool
+    weights_written: bool  # By an update of the step's own that went unseen.
+    unrestored: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(slots=True)
@@ -94,6 +95,7 @@ class Measurement:
     summed_norm: float
     optimizer_norms: dict[str, float]
     applied_norms: dict[str, float]  # Differ from those if the step returns other gradients.
+    repeated_updates: dict[Any, int]  # For each optimizer that made more than one.
     nonfinite: tuple[str, ...]
     missing: tuple[str, ...]
     loss: float | None

@@ -12,6 +12,8 @@ import keras
 import numpy as np
 
 from keras_gradcb._backend import backend, internals, optimizers
+from keras_gradcb._backend.layout import STEP_BAD_LOSS
+from keras_gradcb._backend.state import ModelState
 from keras_gradcb._backend.watcher import NO_GRADIENTS, Watcher
 from keras_gradcb._records import Plan
 
@@ -25,6 +27,7 @@ class Rehearsed:
     """The gradients of one batch. They are unscaled, and still on the device."""
 
     loss: float | None
+    loss_is_finite: bool  # Of every loss of the step, whatever it is logged as.
     rows: int
     norms: dict[str, float]
     global_norm: float
@@ -131,6 +134,7 @@ class Rehearsal:
         self._watcher = Watcher(backend(), model, Plan(gradients=True), True, training, around)
         self._step: Callable[..., Any] | None = None
         self._scale_share = 1.0
+        self._weights: list[Any] = []
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> "Rehearsal":
@@ -158,7 +162,7 @@ class Rehearsal:
         return (
             any(map(optimizers.is_dynamic_scaler, self._watcher.optimizer_names.optimizers))
             and not np.isfinite(result.global_norm)
-            and np.isfinite(result.loss or 0.0)
+            and result.loss_is_finite
             and (result.loss_scale or 1.0) > 1
         )
 
@@ -170,13 +174,14 @@ class Rehearsal:
         if not model.trainable_weights:
             raise ValueError(f"`model` must have trainable weights. Received: model={model!r}")
         # A custom step may write weights itself, and the next batch must not see that.
-        with backend().preserving(model.weights if self._watcher.custom_step else []):
+        with backend().preserving(self._weights if self._watcher.custom_step else []):
             outcome = self._step(batch, np.array([scale_share], np.float32))
         if not outcome.layout.sites:
             raise RuntimeError(NO_GRADIENTS)
         m = self._watcher.measure(outcome)
         return Rehearsed(
             loss=m.loss,
+            loss_is_finite=not outcome.row[STEP_BAD_LOSS],
             rows=int(m.rows),
             norms=m.norms,
             global_norm=m.global_norm,
@@ -188,9 +193,11 @@ class Rehearsal:
         )
 
     def _preserve(self) -> None:
-        model = self._model
-        state = [*internals.forward_state(model), *internals.metric_state(model)]
-        self._cleanup.enter_context(backend().preserving([*state, *internals.seed_state(model)]))
+        state = ModelState(self._model)
+        if not backend().writes_in_place:
+            self._weights = [*state.weights, *state.optimizer_variables]
+        variables = [*state.forward, *state.metrics, *state.seeds, *self._weights]
+        self._cleanup.enter_context(backend().preserving(variables))
         self._cleanup.enter_context(_preserving_generators())
         if internals.global_seed_generator() is None:
             self._cleanup.callback(internals.drop_global_seed_generator)

@@ -11,6 +11,8 @@ from keras_gradcb._backend import backend, internals, optimizers
 from keras_gradcb._records import Measurement, Plan, Wants
 
 _last_steps: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+# By optimizer. A GAN's critic, for one, is updated several times in a step.
+_most_updates_in_a_step: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 # The order in which members see a measurement, whatever their order in the user's list.
 DECIDES, LOGS, WATCHES, MAY_RAISE = range(4)
@@ -39,7 +41,7 @@ class Member:
     def _on_batch(self, batch: Any) -> None:
         """Gets a wanted batch just before its step."""
 
-    def _thresholds(self) -> dict[str, float]:
+    def _thresholds(self, optimizer_names: Sequence[str]) -> dict[str, float]:
         """Optimizer's name to the global norm at which the next step clips."""
         return {}
 
@@ -73,6 +75,7 @@ class Run:
         self.epoch = 0
         self.latest_norm: float | None = None
         self._verbose = verbose
+        self._first_counts: dict[Any, int] = {}  # Of updates, until the first step is numbered.
         self._held_messages: list[str] | None = None
         self._in_epoch = False
         self._batch = 0
@@ -83,7 +86,7 @@ class Run:
         self._awaiting_update: Measurement | None = None
 
     def join(self, member: Member) -> None:
-        if member not in self.members:
+        if not any(member is other for other in self.members):
             self.members = sorted([*self.members, member], key=lambda m: m._turn)
         member._run = self
         member._start()
@@ -95,8 +98,13 @@ class Run:
         return plan
 
     def resume_counting(self, known_optimizers: Iterable[Any]) -> None:
-        counts = map(optimizers.count_updates, known_optimizers)
-        self.step = max([_last_steps.get(self.model, 0), *counts])
+        self._first_counts = {o: optimizers.count_updates(o) for o in known_optimizers}
+        self._resume()
+
+    def _resume(self) -> None:
+        counts = self._first_counts.items()
+        steps = [count // _most_updates_in_a_step.get(optimizer, 1) for optimizer, count in counts]
+        self.step = max([_last_steps.get(self.model, 0), *steps])
 
     def begin_epoch(self, epoch: int) -> None:
         self._release_messages()
@@ -145,9 +153,9 @@ class Run:
     def thresholds(self, optimizer_names: Sequence[str], size: int) -> np.ndarray:
         limits = np.full(size, np.inf, np.float32)
         for member in self.members:
-            for name, limit in member._thresholds().items():
-                slot = optimizer_names.index(name)
-                limits[slot] = min(limits[slot], limit)
+            chosen = member._thresholds(optimizer_names)
+            for slot, name in enumerate(optimizer_names):
+                limits[slot] = min(limits[slot], chosen.get(name, np.inf))
         return limits
 
     def copy_weights(self) -> None:
@@ -192,6 +200,11 @@ class Run:
 
     def _count(self, measurement: Measurement) -> None:
         rows = measurement.rows
+        for optimizer, updates in measurement.repeated_updates.items():
+            if updates > _most_updates_in_a_step.get(optimizer, 1):
+                _most_updates_in_a_step[optimizer] = updates
+                if self._first_counts:
+                    self._resume()
         measurement.step = self.step + 1
         measurement.epoch, measurement.batch = self.epoch, self._batch
         measurement.first_in_epoch = self._first_in_epoch
@@ -205,7 +218,7 @@ class Run:
             return
         measurement.rows, self._pending_rows = self._pending_rows, 0.0
         self.step = _last_steps[self.model] = measurement.step
-        self._first_in_epoch = False
+        self._first_in_epoch, self._first_counts = False, {}
         self.latest_norm = measurement.global_norm
         if measurement.applied:
             self._norm_total += measurement.global_norm

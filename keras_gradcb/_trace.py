@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -115,16 +115,28 @@ class Trace:
     losses: list[LossCall]
     added_losses: list[tuple[Call, LossCall]]
     loss: float | None
+    loss_is_finite: bool
     loss_scale: float  # The factor in every gradient that the probe read.
     norms: dict[int, float]  # By the `id` of each variable that has a gradient.
 
     @property
     def finite(self) -> bool:
-        return bool(np.isfinite([self.loss or 0.0, *self.norms.values()]).all())
+        return self.loss_is_finite and bool(np.isfinite(list(self.norms.values())).all())
 
 
-def depend_on(tensor: Any, variable: keras.Variable) -> Any:
+def anchor_among(weights: Sequence[keras.Variable]) -> keras.Variable | None:
+    """The last of the weights that `depend_on` can use."""
+    for weight in reversed(weights):
+        is_ordinary = keras.backend.is_float_dtype(weight.dtype) and all(weight.shape)
+        if is_ordinary and not weight.overwrite_with_gradient:
+            return weight
+    return None
+
+
+def depend_on(tensor: Any, variable: keras.Variable | None) -> Any:
     """The same values, now on the way from `variable` to the loss, so a gradient comes back."""
+    if variable is None:
+        return tensor
     element = ops.cast(ops.ravel(variable)[0], tensor.dtype)
     return tensor + ops.where(False, element, ops.zeros_like(element))
 
@@ -333,6 +345,7 @@ def trace_step(model: keras.Model, batch: Any, probe: Probe, training: bool = Tr
         losses=recorder.losses,
         added_losses=recorder.added_losses,
         loss=result.loss,
+        loss_is_finite=result.loss_is_finite,
         loss_scale=result.loss_scale or 1.0,
         norms={
             id(result.variables[name]): norm

@@ -178,3 +178,18 @@ def test_bad_arguments():
     uncompiled = keras.Sequential([keras.Input([3]), layers.Dense(2)])
     with pytest.raises((ValueError, RuntimeError), match="compile"):
         gradcb.compute_gradients(uncompiled, X, Y, wrt="outputs")
+
+
+def test_the_models_weights_are_not_listed_once_a_layer():
+    class Counting(keras.Sequential):
+        @property
+        def trainable_weights(self):
+            reads.append(len(self.layers))
+            return super().trainable_weights
+
+    reads = []
+    for depth in 2, 9:
+        model = Counting([keras.Input([3]), *(keras.layers.Dense(3) for _ in range(depth))])
+        model.compile("sgd", "mse")
+        gradcb.compute_gradients(model, np.ones((2, 3)), np.ones((2, 3)), wrt="outputs")
+    assert reads.count(9) == reads.count(2) > 0

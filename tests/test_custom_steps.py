@@ -59,12 +59,12 @@ class Tracked(Custom):
         return {"loss": self.tracker.result()}
 
 
-def check(build, guarded=True):
+def check(build):
     x, y = data()
     weights, twin = Weights(), dense_model()
     fit(twin, x, y, weights)
     losses = [numpy_gradients(weights.seen[i], *batch_of(i, x, y))[0] for i in range(4)]
-    for guard in [[], [gradcb.GradientNaNCheck("skip")]][: 1 + guarded]:
+    for guard in [[], [gradcb.GradientNaNCheck("skip")]]:
         model = build()
         inputs = [np.insert(a, [4] * BATCH * len(guard), np.nan, axis=0) for a in (x, y)]
         recorder = Recorder(gradient_freq=2)
@@ -90,14 +90,7 @@ def test_custom_step_with_steps_per_execution():
 
 @in_each_mode
 def test_returned_gradients(mode):
-    check(lambda: dense_model(cls=WritesWeights, **mode), guarded=False)
-    model = dense_model(cls=WritesWeights, **mode)
-    with pytest.raises(gradcb.NonFiniteGradientError) as caught:
-        fit(model, poisoned(data()[0], 1), data()[1], gradcb.GradientNaNCheck())
-    # JAX's step returns its state, so even this can be taken back.
-    whole = all(np.isfinite(weight).all() for weight in values(model.weights))
-    assert whole == (BACKEND == "jax")
-    assert ("No weight was changed" if whole else "could not be withheld") in str(caught.value)
+    check(lambda: dense_model(cls=WritesWeights, **mode))
 
 
 def test_returned_gradients_win_over_applied_ones():
@@ -297,3 +290,79 @@ def test_a_weight_that_the_step_leaves_out_has_zero_gradient():
     _, expected = numpy_gradients(values(model.weights), *data())
     gradients = list(gradcb.compute_gradients(model, *data()).values())
     assert_same(gradients, [0 * expected[0], 0 * expected[1], *expected[2:]], 1e-5)
+
+
+class Critic(Custom):
+    """Makes three updates a batch, each for one column of the targets."""
+
+    def step(self, x, y):
+        weights = self.trainable_weights
+        for i in range(3):
+            loss, gradients = gradients_of(lambda i=i: self.error(x, y[:, i : i + 1]), weights)
+            apply(self.optimizer, gradients, weights)
+        return {"critic_loss": loss}
+
+
+class LoopingCritic(Custom):
+    def step(self, x, y):
+        def update(i, _):
+            weights = self.trainable_weights
+            loss, gradients = gradients_of(lambda: self.error(x, y[:, i : i + 1]), weights)
+            apply(self.optimizer, gradients, weights)
+            return loss
+
+        return {"critic_loss": keras.ops.fori_loop(0, 3, update, 0.0)}
+
+
+CRITICS = [Critic, *[LoopingCritic] * (BACKEND == "tensorflow")]
+
+
+@pytest.mark.parametrize("cls", CRITICS)
+def test_steps_count_batches_when_each_makes_several_updates(cls):
+    x, y = data(2)
+    y = np.hstack([y] * 3)
+    model, restored = dense_model(cls=cls), dense_model(cls=cls)
+    assert [record(model, x, y).column("step") for _ in range(2)] == [[1, 2], [3, 4]]
+    # As in a new process, after `BackupAndRestore`.
+    restored.optimizer.iterations.assign(model.optimizer.iterations)
+    recorder = Recorder(gradient_freq=5)
+    fit(restored, x, y, recorder)
+    assert recorder.column("step") == [5, 6]
+    assert [report.gradients is not None for report in recorder.reports] == [True, False]
+
+
+@pytest.mark.parametrize("cls", CRITICS)
+@pytest.mark.parametrize("bad_update", [0, 2])
+def test_the_message_is_true_when_one_of_several_updates_is_bad(cls, bad_update):
+    x, y = data(1)
+    y = np.hstack([y] * 3)
+    y[1, bad_update] = np.nan
+    model = dense_model(cls=cls)
+    before = values(model.weights)
+    with pytest.raises(gradcb.NonFiniteGradientError) as caught:
+        fit(model, x, y, gradcb.GradientNaNCheck())
+    assert values([model.optimizer.iterations]) == [bad_update]
+    assert (values(model.weights)[0] == before[0]).all() == (bad_update == 0)
+    assert ("No weight was changed" in str(caught.value)) == (bad_update == 0)
+    assert (caught.value.origin.phase, caught.value.origin.rows) == ("targets", (1,))
+
+
+@only_on("tensorflow", lacks="model that is built by its step alone")
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_dry_run_does_not_call_a_model_that_its_step_never_calls():
+    class Holder(Applies):
+        def __init__(self):
+            super().__init__()
+            self.inner = keras.layers.Dense(1, kernel_initializer="zeros")
+
+        def error(self, x, y):
+            return keras.ops.mean((self.inner(x) - y) ** 2)
+
+        def step(self, x, y):
+            self.inner(x)  # Builds it.
+            return super().step(x, y)
+
+    model, (x, y) = Holder(), data()
+    model.compile("sgd")
+    _, bias = gradcb.compute_gradients(model, x, y).values()
+    assert bias == pytest.approx(-2 * y.mean())

@@ -166,7 +166,7 @@ def test_no_sharded_gradient_is_gathered(distributed):
             gradcb.GradientNaNCheck(),
             gradcb.GradientNormStopping(1e-9, check="epoch", start_from_epoch=1),
         )
-        ((_, open_group),) = model.train_function._gradcb_steps.values()
+        (runner,) = model.train_function._gradcb_steps.values()
         groups = (
             model.trainable_variables,
             model.non_trainable_variables,
@@ -175,7 +175,7 @@ def test_no_sharded_gradient_is_gathered(distributed):
         )
         state = tuple([v.value for v in group] for group in groups)
         steps = (
-            open_group.args[0].run,
+            runner.run,
             lambda state, batch: model.train_function(state, iter([batch])),
         )
         ours, plain = (jax.jit(step).lower(state, data(1)).compile().as_text() for step in steps)
@@ -191,3 +191,40 @@ def test_steps_per_execution(distributed):
         fit(model, poisoned(x, 4), y, recorder, gradcb.GradientNaNCheck("skip"))
     assert not recorder.reports.pop(4).applied
     assert_reports(recorder.reports, sgd_gradients(dense_model(), *without_batch(4, x, y)))
+
+
+@mirrored
+@pytest.mark.parametrize("arguments", [{}, {"jit_compile": True}, {"cls": Applies}], ids=str)
+@pytest.mark.parametrize("kind", ["mirrored", "central storage", "one device"])
+def test_a_strategy_over_one_device(kind, arguments, tmp_path):
+    strategy = {
+        "mirrored": lambda: tf.distribute.MirroredStrategy(["CPU:0"]),
+        "central storage": lambda: tf.distribute.experimental.CentralStorageStrategy(["CPU:0"]),
+        "one device": lambda: tf.distribute.OneDeviceStrategy("CPU:0"),
+    }[kind]()
+    x, y = data()
+    with strategy.scope():
+        model, twin = stateful_model(**arguments), stateful_model(**arguments)
+    callbacks = gradcb.GradientTensorBoard(tmp_path), gradcb.GradientAutoClip()
+    recorder = record(model, poisoned(x, 1), y, gradcb.GradientNaNCheck("skip"), *callbacks)
+    fit(twin, *without_batch(1, x, y))
+    assert recorder.column("applied") == [True, False, True, True]
+    assert_same(state(model), state(twin), 1e-5)
+    with pytest.raises(gradcb.NonFiniteGradientError, match="the inputs held NaN for row 1"):
+        fit(model, poisoned(x, 0), y, gradcb.GradientNaNCheck())
+
+
+@mirrored
+def test_weights_that_each_replica_writes_are_put_back(distributed):
+    class Counting(Applies):
+        def step(self, x, y):
+            self.seen.assign_add(tf.reduce_sum(x))
+            return super().step(x, y)
+
+    with distributed():
+        model = dense_model(cls=Counting)
+        model.seen = tf.Variable(0.0, trainable=False, aggregation=tf.VariableAggregation.SUM)
+    x, y = data()
+    fit(model, poisoned(x, 1), y, gradcb.GradientNaNCheck("skip"))
+    total = without_batch(1, x)[0].sum()
+    assert [float(copy) for copy in model.seen.values] == pytest.approx([total] * 2, rel=1e-5)

@@ -3,6 +3,7 @@ import pickle
 import keras
 import numpy as np
 import pytest
+from custom_steps import Applies
 from keras import layers, ops
 
 import keras_gradcb as gradcb
@@ -271,3 +272,52 @@ def test_nan_check_replays_the_failing_batch_with_its_dropout_masks():
     rows = tuple(np.flatnonzero(masks[step].any(axis=1)))
     assert place(error.value.origin) == ("forward", "log", rows)
     assert str(error.value.origin) in str(error.value)
+
+
+def logging_as(key, tracked=False):
+    class Logs(Applies):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.tracker = keras.metrics.Mean(name="running")
+
+        def error(self, x, y):
+            return super().error(x, y) + ops.log(ops.min(y))
+
+        def step(self, x, y):
+            loss = super().step(x, y)["loss"]
+            if tracked:
+                self.tracker.update_state(loss)
+            return {key: self.tracker.result() if tracked else loss}
+
+    inputs = keras.Input([4])
+    hidden = Apply(ops.sqrt, name="root")(identity_dense("first")(inputs))
+    model = Logs(inputs, layers.Dense(3)(hidden))
+    model.compile("sgd")
+    return model
+
+
+@pytest.mark.parametrize(("key", "tracked"), [("d_loss", False), ("g_loss", True), ("w", False)])
+def test_a_loss_under_another_name(key, tracked):
+    model = logging_as(key, tracked)
+    assert gradcb.locate_nonfinite(model, *data()) is None
+    assert place(gradcb.locate_nonfinite(model, *data(np.nan))) == ("inputs", None, ROWS)
+    assert place(gradcb.locate_nonfinite(model, *data(-1))) == ("forward", "root", ROWS)
+    if "loss" in key or keras.backend.backend() != "jax":
+        x, y = data()
+        assert gradcb.locate_nonfinite(model, x, -y).phase == "loss"
+        with pytest.raises(gradcb.NonFiniteGradientError, match="the loss is not finite"):
+            model.fit(x, -y, verbose=0, callbacks=[gradcb.GradientNaNCheck()])
+
+
+@pytest.mark.parametrize(
+    ("planted", "expected"), [(np.nan, ("inputs", None)), (-1, ("forward", "root"))]
+)
+@pytest.mark.parametrize("pixels", [np.s_[:], np.s_[0, 0]], ids=["image", "pixel"])
+def test_a_nan_that_max_pooling_hides(planted, expected, pixels):
+    x = np.random.default_rng(0).uniform(1, 2, (8, 8, 8, 1)).astype("float32")
+    x[5][pixels] = planted
+    stack = [Apply(ops.sqrt, name="root"), layers.Conv2D(32, 3, activation="relu")]
+    stack += [layers.MaxPooling2D(), layers.Conv2D(32, 3), layers.Flatten(), layers.Dense(1)]
+    model = keras.Sequential([keras.Input([8, 8, 1]), *stack])
+    model.compile("sgd", "mse")
+    assert place(gradcb.locate_nonfinite(model, x, np.ones((8, 1)))) == (*expected, (5,))

@@ -56,5 +56,8 @@ def test_two_processes_take_the_same_decisions(tmp_path):
         )
         assert_same(result["weights"], values(twin.weights), 1e-5)
         assert ("GradientNormStopping stopped" in printed[rank]) == (rank == 0)
+        if BACKEND == "torch":
+            origin = ["this process's batch is finite", "layer 'log' (Log) gave -Inf for row 1"]
+            assert [origin[rank] in message for message in result["replays"]] == [True, True]
     assert len(os.listdir(tmp_path / "gradients")) == 1
     assert list(read_log(tmp_path)["gradients/global_norm"]) == [1, 2, 3, 4, 5]

@@ -86,3 +86,40 @@ def test_an_error_in_the_data_comes_after_the_last_good_step_is_logged(tmp_path)
     assert steps >= 3
     assert list(read_log(tmp_path)["gradients/global_norm"]) == list(range(1, steps + 1))
     assert_same(state(model), state(twin))
+
+
+@pytest.mark.parametrize("params", [{}, {"steps": 99}])
+def test_a_list_of_ones_own_loses_no_batch_at_an_epochs_end(params):
+    def train(*ours):
+        x, y = data(5)
+        batches = (tuple(batch_of(index, x, y)) for index in itertools.cycle(range(5)))
+        model = dense_model()
+        listed = keras.callbacks.CallbackList(list(ours), add_history=True, model=model, **params)
+        model.fit(batches, steps_per_epoch=2, epochs=3, callbacks=listed)
+        return state(model)
+
+    assert_same(train(gradcb.GradientHistory()), train())
+
+
+@pytest.mark.parametrize("place", ["beside an inner list", "in the list's own hook"])
+def test_user_code_is_found_wherever_it_is_listed(place):
+    def train(*ours):
+        x, y = data(1)
+        calls, model = [], dense_model()
+
+        class Steering(keras.callbacks.CallbackList):
+            def on_train_batch_begin(self, batch, logs=None):
+                calls.append(None)
+                super().on_train_batch_begin(batch, logs)
+
+        callbacks = Steering(list(ours), add_history=True, model=model)
+        if place == "beside an inner list":
+            steering = keras.callbacks.LambdaCallback(
+                on_train_batch_begin=lambda *_, **__: calls.append(None)
+            )
+            callbacks = [keras.callbacks.CallbackList(list(ours)), steering]
+        batches = ((x, y + len(calls)) for _ in itertools.count())
+        model.fit(batches, steps_per_epoch=5, verbose=0, callbacks=callbacks)
+        return state(model)
+
+    assert_same(train(gradcb.GradientHistory()), train())

@@ -31,6 +31,41 @@ import keras_gradcb as gradcb
 if BACKEND == "jax":
     keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
 
+
+class SumsItself(keras.Model):
+    def train_step(self, batch):
+        self.zero_grad()
+        loss = ((self(batch[0]) - batch[1]) ** 2).mean()
+        loss.backward()
+        gradients = [weight.value.grad for weight in self.trainable_weights]
+        for gradient in gradients:
+            torch.distributed.all_reduce(gradient)
+        torch.distributed.all_gather([loss.detach().clone() for _ in range(2)], loss.detach())
+        torch.distributed.barrier()
+        self.optimizer.apply([gradient / 2 for gradient in gradients], self.trainable_weights)
+        return {"loss": loss.detach()}
+
+
+def replay_log_of_zero(cls):
+    """The second process alone meets log(0), and so replays its batch more often."""
+    inputs = keras.Input((3,))
+    logarithm = keras.layers.Lambda(keras.ops.log, name="log")(inputs)
+    model = cls(inputs, keras.layers.Dense(1, kernel_initializer="ones")(logarithm))
+    model.compile("sgd", "mse")
+    x, y = np.ones((2, 3), "float32"), np.ones((2, 1), "float32")
+    if rank == 0:
+        bias_gradient = list(gradcb.compute_gradients(model, x, y).values())[1]
+        assert bias_gradient == [-2], "one process can look alone, at its own batch"
+    x[1, 0] = 1 - rank
+    try:
+        fit(model, x, y, gradcb.GradientNaNCheck())
+    except gradcb.NonFiniteGradientError as error:
+        total = torch.tensor(rank + 1.0)
+        torch.distributed.all_reduce(total)
+        assert total == 3, "the processes are still in step"
+        return str(error)
+
+
 x, y = data(6)
 x[BATCH + 3] = np.nan  # In the second process's half.
 x, y = (a.reshape(6, 2, 2, -1)[:, rank].reshape(12, -1) for a in (x, y))
@@ -48,6 +83,8 @@ try:
     fit(model, x, y, gradcb.GradientNaNCheck(), batch_size=2)
 except gradcb.NonFiniteGradientError as error:
     result["raised"] = error.step
+if BACKEND == "torch":
+    result["replays"] = list(map(replay_log_of_zero, [keras.Model, SumsItself]))
 with open(f"{folder}/{rank}.json", "w") as file:
     json.dump(result, file)
 if BACKEND == "torch":

@@ -54,14 +54,18 @@ def has_custom_step(model: Any) -> bool:
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
 
 
-def calling_callback_list() -> Any:
-    """The `CallbackList` whose hook is running, or `None`. A callback is not told its list."""
+def running_fit(model: Any) -> tuple[Any, Any]:
+    """The `CallbackList` and the epoch iterator of the model's `fit` that has called us.
+
+    Keras tells a callback neither. Both are `None` outside Keras' own `fit`.
+    """
+    code = inspect.unwrap(keras.Model.fit).__code__
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code is keras.callbacks.CallbackList.on_train_begin.__code__:
-            return frame.f_locals.get("self")
+        if frame.f_code is code and frame.f_locals["self"] is model:
+            return frame.f_locals.get("callbacks"), frame.f_locals.get("epoch_iterator")
         frame = frame.f_back
-    return None
+    return None, None
 
 
 def refuse_keras_2(model: Any) -> None:
@@ -77,33 +81,14 @@ def layers(model: Any) -> list[Any]:
     return private(model, "_flatten_layers")()
 
 
-def forward_state(model: Any) -> list[Any]:
-    """Variables that a forward pass may write, such as batch-norm statistics.
-
-    These are the ones a layer declared as not trainable. Frozen and quantized weights are left
-    out: they can be huge, and nothing writes them.
-    """
-    found = []
-    for layer in layers(model):
-        declared = private(layer, "_non_trainable_variables")
-        found += [v for v in declared if v.dtype not in ("int8", "uint8")]
-        if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
-            found += keras.tree.flatten(layer.states)
-        if isinstance(layer, keras.layers.SpectralNormalization) and layer.built:
-            found.append(layer.kernel)
-    return _distinct(found)
-
-
-def metric_state(model: Any) -> list[Any]:
-    # A model that overrides `metrics` may list only some of those it holds.
-    metrics = [*model.metrics, *private(model, "_metrics")]
-    return _distinct([v for metric in metrics for v in metric.variables])
-
-
-def seed_state(model: Any) -> list[Any]:
-    generators = [g for layer in layers(model) for g in private(layer, "_seed_generators")]
-    shared = global_seed_generator()
-    return _distinct([g.state for g in [*generators, shared] if g is not None])
+def attributes(owner: Any, kinds: Any) -> Iterator[tuple[str, Any]]:
+    """The names and values of the attributes of these types, also inside lists and dicts."""
+    for name, value in vars(owner).items():
+        if isinstance(value, kinds):
+            yield name, value
+        elif isinstance(value, list | tuple | dict) and value:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{name}/{key}", item) for key, item in items if isinstance(item, kinds))
 
 
 def global_seed_generator() -> Any:
@@ -112,10 +97,6 @@ def global_seed_generator() -> Any:
 
 def drop_global_seed_generator() -> None:
     private("backend.common.global_state", "set_global_attribute")("global_seed_generator", None)
-
-
-def _distinct(variables: list[Any]) -> list[Any]:
-    return list({id(v): v for v in variables}.values())
 
 
 def build_symbolically(model: Any, batch: Any) -> None:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from keras_gradcb._backend import jax_steps
-from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Tensor
+from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Runner, Tensor
 from keras_gradcb._backend.watcher import Watcher
 
 # Where `take_current_trace` and `set_current_trace` are depends on the version.
@@ -53,7 +53,8 @@ class JaxBackend(Backend):
             value = value.value
         if not isinstance(value, jax.Array):
             value = value.todense() if hasattr(value, "todense") else jnp.asarray(value)
-        return value if value.dtype in (np.float32, np.float64) else value.astype(jnp.float32)
+        is_wide = value.dtype in (np.float32, np.float64, np.complex64, np.complex128)
+        return value if is_wide else value.astype(jnp.float32)
 
     def times(self, gradient: Tensor, factor: Any) -> Tensor:
         return gradient * jnp.asarray(factor, gradient.dtype)
@@ -85,8 +86,11 @@ class JaxBackend(Backend):
         dtype = jnp.float64 if wide else jnp.float32
         return jnp.concatenate([jnp.asarray(p, dtype).reshape(-1) for p in parts or [()]])
 
-    def make_runner(self, watcher: Watcher) -> Callable[..., Group]:
-        return functools.partial(jax_steps.JaxGroup, jax_steps.Runner(watcher))
+    def make_runner(self, watcher: Watcher) -> Runner:
+        return jax_steps.JaxRunner(watcher)
+
+    def open_group(self, runner: Any, *args: Any) -> Group:
+        return jax_steps.JaxGroup(runner, *args)
 
     def make_rehearsal(
         self, watcher: Watcher, batch: Any, compiled: bool
@@ -146,6 +150,8 @@ class JaxBackend(Backend):
 
 
 def _sum_of_squares(gradient: Tensor) -> Tensor:
+    if jnp.iscomplexobj(gradient):
+        return _sum_of_squares(gradient.real) + _sum_of_squares(gradient.imag)
     squares = jnp.square(gradient)
     wide = gradient.size >= _LARGE_GRADIENT and gradient.shape[-1] >= _LONG_ROW
     if wide and jax.default_backend() == "cpu":

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,9 +16,10 @@ import numpy as np
 from keras_gradcb._backend import internals, layout, optimizers
 from keras_gradcb._backend.lookahead import Lookahead
 from keras_gradcb._backend.losses import LossNotes
-from keras_gradcb._backend.protocol import Cell, Group, Outcome, Tensor
+from keras_gradcb._backend.protocol import Cell, Group, Outcome, Runner, Tensor
+from keras_gradcb._backend.state import ModelState
 from keras_gradcb._backend.step import Step
-from keras_gradcb._backend.watcher import Watcher, apply_arguments
+from keras_gradcb._backend.watcher import Watcher
 
 _STATE_KEYS = (
     "trainable_variables",
@@ -41,10 +43,13 @@ def sync(model: Any) -> None:
         (getattr(model, "state_sync", None) or internals.private(model, "jax_state_sync"))()
 
 
+def _state_variables(model: Any) -> tuple[list[Any], ...]:
+    slots = model.optimizer.variables if model.optimizer else []
+    return model.trainable_variables, model.non_trainable_variables, slots, model.metrics_variables
+
+
 def _read_state(model: Any) -> tuple[list[Tensor], ...]:
-    optimizer_variables = model.optimizer.variables if model.optimizer else []
-    groups = (model.trainable_variables, model.non_trainable_variables, optimizer_variables)
-    return tuple([v.value for v in group] for group in (*groups, model.metrics_variables))
+    return tuple([v.value for v in group] for group in _state_variables(model))
 
 
 @dataclasses.dataclass
@@ -52,8 +57,29 @@ class _Update:
     """One `apply` at the top level of the step."""
 
     cell: Cell
+    inputs: Any
     results: Any
     redo: Callable[[Any], Any]  # The same update, withheld if its argument is true.
+
+
+def _left_to_optimizers(before: Any, updates: list[_Update]) -> set[int]:
+    """The `id`s of the values that nothing but guarded updates has changed since `before`."""
+    found = set(map(id, jax.tree.leaves(before)))
+    for update in updates:
+        pairs = zip(jax.tree.leaves(update.inputs), jax.tree.leaves(update.results), strict=True)
+        found.update([id(new) for old, new in pairs if id(old) in found])
+    return found
+
+
+def _standing(updates: list[_Update], kept: set[int]) -> list[Cell]:
+    """The updates before the last whose results are kept, directly or through a later one."""
+    cells = []
+    for update in reversed(updates):
+        if not kept.isdisjoint(map(id, jax.tree.leaves(update.results))):
+            kept = kept | set(map(id, jax.tree.leaves(update.inputs)))
+            if update is not updates[-1]:
+                cells.append(update.cell)
+    return cells
 
 
 class _Step:
@@ -90,17 +116,25 @@ class _Step:
             )
         logs, returned = watcher.take_returned(logs)
 
-        non_trainable = watcher.model.non_trainable_variables
-        values = {
-            id(v): (old, new)
-            for v, old, new in zip(non_trainable, before[1], state[1], strict=True)
-        }
-        checked = [v for v in watcher.restorable()[0] if id(v) in values]
-        step.read_state = lambda: [(v, [values[id(v)][0]], [values[id(v)][1]]) for v in checked]
+        if watcher.plan.guard:
+            written = self._written(updates, before, state)
+            step.read_state = lambda: written
         bad = watcher.conclude(step, [logs], returned, late=True)
         if watcher.plan.guard:
             state = self._take_back(step, bad, updates, before, state)
         return watcher.pack(step, bad, logs, extra), state
+
+    def _written(self, updates: list[_Update], before: Any, after: Any) -> list[tuple]:
+        """The forward state, and the weights that the step wrote itself, with both their values."""
+        state = ModelState(self._watcher.model)
+        forward, weights = set(map(id, state.forward)), set(map(id, state.weights))
+        untouched = _left_to_optimizers(before, updates)
+        groups = _state_variables(self._watcher.model)[:2], before[:2], after[:2]
+        return [
+            (variable, [old], [new])
+            for variable, old, new in zip(*(itertools.chain(*g) for g in groups), strict=True)
+            if id(variable) in forward or (id(variable) in weights and id(new) not in untouched)
+        ]
 
     def _fresh_traces(self) -> contextlib.AbstractContextManager:
         """Keeps a `jax.jit` inside a custom step from using, or keeping, another step's trace."""
@@ -117,27 +151,23 @@ class _Step:
         would copy them all, so the last update is issued again with the full verdict, and the
         compiler drops the first.
         """
-        settled = {id(value): value for u in updates[:-1] for value in jax.tree.leaves(u.results)}
+        untouched = _left_to_optimizers(before, updates)
+        settled = {id(value): value for value in jax.tree.leaves(after) if id(value) in untouched}
+        again = {}
         if updates:
-            first, again = updates[-1].results, updates[-1].redo(bad)
-            settled.update(
-                zip(map(id, jax.tree.leaves(first)), jax.tree.leaves(again), strict=True)
-            )
+            first, second = jax.tree.leaves(updates[-1].results), updates[-1].redo(bad)
+            again = dict(zip(map(id, first), jax.tree.leaves(second), strict=True))
         if not self._watcher.plan.rewind_seeds:
             model = self._watcher.model
-            seeds = set(map(id, internals.seed_state(model)))
+            seeds = set(map(id, ModelState(model).seeds))
             for variable, value in zip(model.non_trainable_variables, after[1], strict=True):
                 if id(variable) in seeds:
                     settled[id(value)] = value
-        kept = set(map(id, jax.tree.leaves(after)))
-        step.revoke(
-            bad, [u.cell for u in updates[:-1] if kept & set(map(id, jax.tree.leaves(u.results)))]
-        )
+        step.revoke(bad, _standing(updates, set(settled)))
 
         def choose(old: Tensor, new: Tensor) -> Tensor:
-            if new is old or id(new) in settled:
-                return settled.get(id(new), new)
-            return jnp.where(bad, old, new)
+            value = again.get(id(new), new)
+            return value if id(new) in settled else jnp.where(bad, old, value)
 
         leaves, structure = jax.tree.flatten(after)
         return structure.unflatten(map(choose, jax.tree.leaves(before), leaves))
@@ -151,16 +181,22 @@ class _Step:
         optimizer_variables: Sequence[Tensor],
         grads: Sequence[Tensor],
         trainable_variables: Sequence[Tensor],
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         variables = optimizers.own_variables(optimizer)
         if self._watcher.rehearsal and not optimizer.built:
             variables = self._watcher.model.trainable_variables
-        arguments = apply_arguments(optimizer, grads, variables)
-        if arguments is None or len(optimizer_variables) != len(optimizer.variables):
-            return original(optimizer, optimizer_variables, grads, trainable_variables)
+        call = optimizers.read_apply(optimizer, (grads, variables), {})
+
+        def apply(slots: Any, gradients: Any, weights: Any) -> Any:
+            return original(optimizer, slots, gradients, weights, *args, **kwargs)
+
+        if call.is_void() or len(optimizer_variables) != len(optimizer.variables):
+            return apply(optimizer_variables, grads, trainable_variables)
         values = list(trainable_variables), list(optimizer_variables)
         return self._guarded(
-            step, updates, functools.partial(original, optimizer), optimizer, *arguments, values
+            step, updates, apply, optimizer, call.gradients, call.variables, values
         )
 
     def _apply(
@@ -173,17 +209,17 @@ class _Step:
         **kwargs: Any,
     ) -> Any:
         """An `apply` inside the step's own `StatelessScope`."""
-        arguments = apply_arguments(optimizer, *args, **kwargs)
-        if arguments is None:
-            return original(optimizer, *args, **kwargs)
-        gradients, variables = arguments
+        call = optimizers.read_apply(optimizer, args, kwargs)
+        gradients, variables = call.gradients, call.variables
+        if call.is_void():
+            return call.make(original, optimizer, gradients)
         written = [*variables, *optimizer.variables]
 
         def pure(
             optimizer_values: list[Tensor], gradients: list[Tensor], weights: list[Tensor]
         ) -> Any:
             with keras.StatelessScope(list(zip(written, weights + optimizer_values, strict=True))):
-                original(optimizer, gradients, variables)
+                call.make(original, optimizer, gradients)
                 return [v.value for v in variables], [v.value for v in optimizer.variables]
 
         values = [v.value for v in variables], [v.value for v in optimizer.variables]
@@ -225,14 +261,12 @@ class _Step:
             return values if bad else results
 
         if self._watcher.backend.scope() == step.scope:
-            updates.append(_Update(verdict.cell, results, redo))
+            updates.append(_Update(verdict.cell, values, results, redo))
         # New lists, which the step may write into.
         return list(results[0]), list(results[1])
 
 
-class Runner:
-    """The compiled functions for one model and plan."""
-
+class JaxRunner(Runner):
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
         model = watcher.model
@@ -240,9 +274,15 @@ class Runner:
         self._function = internals.make_train_function(
             model, _Step(watcher).run, steps_per_execution=1
         )
-        self.compiled = bool(model.jit_compile and not model.run_eagerly)
+        self.compiled = watcher.is_compiled
         self.run = jax.jit(self._run, donate_argnums=0) if self.compiled else self._run
         self.run_fused = jax.jit(self._run_fused, donate_argnums=0)
+
+    @functools.cached_property
+    def places(self) -> dict[int, tuple[int, int]]:
+        """Where each variable's value is in the state, by the variable's `id`."""
+        groups = enumerate(_state_variables(self.watcher.model))
+        return {id(v): (i, j) for i, group in groups for j, v in enumerate(group)}
 
     def _run(self, state: Any, batch: Any, controls: Tensor = None) -> tuple[Any, Any]:
         """Returns the state first: donated buffers go to the first outputs of their shape.
@@ -289,8 +329,8 @@ def _stacks_batches() -> bool:
 
 
 class JaxGroup(Group):
-    def __init__(self, runner: Runner, state: Any, iterator: Iterator[Any]) -> None:
-        self._runner = runner
+    def __init__(self, runner: JaxRunner, state: Any, iterator: Iterator[Any]) -> None:
+        self.runner = runner
         self._model = runner.watcher.model
         self._batches = iterator
         self._lookahead = iterator if runner.compiled and isinstance(iterator, Lookahead) else None
@@ -334,22 +374,22 @@ class JaxGroup(Group):
         self._position += 1
         return self._stacked(self._position - 1)
 
-    def run(self, batch: Any, controls: np.ndarray | None) -> Outcome:
-        state, outputs = self._runner.run(self._current_state(), batch, controls)
+    def run(self, batch: Any, controls: np.ndarray | None, keeps_gradients: bool) -> Outcome:
+        state, outputs = self.runner.run(self._current_state(), batch, controls)
         self._after_dispatch(state)
-        return self._runner.watcher.unpack(outputs, batch)
+        return self.runner.watcher.unpack(outputs, batch)
 
     def run_fused(self, limit: int) -> list[Outcome]:
         start, stop = self._position, min(self._position + limit, _stack_size(self._stack))
         if start == stop:
             return []
-        outputs, rows, state = self._runner.run_fused(
+        outputs, rows, state = self.runner.run_fused(
             self._current_state(), self._stack, start, stop
         )
         self._after_dispatch(state)
-        shape, parts = self._runner.watcher.open(outputs)
+        shape, parts = self.runner.watcher.open(outputs)
         outcomes = []
-        for row in self._runner.watcher.backend.to_numpy(rows)[start:stop]:
+        for row in self.runner.watcher.backend.to_numpy(rows)[start:stop]:
             outcomes.append(Outcome(None, shape, row))
             self._position += 1
             if outcomes[-1].bad:
@@ -357,6 +397,12 @@ class JaxGroup(Group):
                 break
         outcomes[-1].logs = parts["logs"]
         return outcomes
+
+    def value_of(self, variable: Any) -> Tensor:
+        if self._model._jax_state_synced or id(variable) not in self.runner.places:
+            return variable.value
+        group, index = self.runner.places[id(variable)]
+        return self._state[group][index]
 
     def result(self, logs: Any) -> Any:
         if self._lookahead is None:

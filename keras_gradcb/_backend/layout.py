@@ -1,7 +1,8 @@
 """The one small vector that a step moves to the host, and how to read it.
 
 A row is the step's header, one flag for each watched state variable, and then a part for each
-site: the site's header, a `due` flag for each of its accumulations, and one norm a variable.
+site: the site's header, a `due` flag for each of its accumulations, one norm a variable, and
+the size of each float16 gradient that the optimizer is going to square.
 """
 
 import dataclasses
@@ -10,21 +11,29 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
+from keras_gradcb._backend.optimizers import squares_in
 from keras_gradcb._names import name_variables, unique
 from keras_gradcb._records import Fault, Measurement
 
 STEP_BAD, STEP_BAD_LOSS, STEP_LOSS, STEP_ROWS, STEP_HEADER = range(5)
-RAN, APPLIED, BAD, BAD_LOSS, SCALE, SITE_HEADER = range(6)
+CALLS, APPLIED, BAD, BAD_LOSS, SCALE, SITE_HEADER = range(6)
 
 _LARGEST_NORM = math.sqrt(np.finfo(np.float32).max)
 _LARGEST_FLOAT64_NORM = math.sqrt(np.finfo(np.float64).max)
+LARGEST_FLOAT16_SIZE = math.sqrt(np.finfo(np.float16).max)
+
+
+def _is_float16(variable: Any) -> bool:
+    return keras.backend.standardize_dtype(variable.dtype) == "float16"
 
 
 def _largest_norm(variable: Any) -> float:
     """Above this, the gradient's square overflows in the optimizer."""
-    return _LARGEST_FLOAT64_NORM if "float64" in str(variable.dtype) else _LARGEST_NORM
+    is_wide = any(name in str(variable.dtype) for name in ("float64", "complex128"))
+    return _LARGEST_FLOAT64_NORM if is_wide else _LARGEST_NORM
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +45,13 @@ class Site:
     missing: Sequence[Any]
     accumulated: Sequence[Sequence[int]]  # Positions in `variables`, for each accumulation.
     returned: bool = False
+
+    @functools.cached_property
+    def narrow(self) -> list[int]:
+        """Positions in `variables` of those whose gradient gets squared in float16."""
+        positions = [i for i, v in enumerate(self.variables) if _is_float16(v)]
+        is_squared = positions and self.optimizer is not None and squares_in(self.optimizer)
+        return positions if is_squared else []
 
     @functools.cached_property
     def identity(self) -> tuple:
@@ -55,6 +71,7 @@ class _Part:
     norms: dict[str, float]
     pending: list[str]  # Names that are still accumulating.
     gradients: dict[str, Any]
+    narrow_sizes: list[float]
 
 
 class Layout:
@@ -123,6 +140,7 @@ class Layout:
             summed_norm=summed_norm,
             optimizer_norms=optimizer_norms,
             applied_norms=applied_norms,
+            repeated_updates=_repeated_updates(parts),
             nonfinite=nonfinite,
             missing=tuple(name for name in self.variables if name in missing) if missing else (),
             loss=values[STEP_LOSS] if self._has_loss else None,
@@ -153,8 +171,9 @@ class Layout:
         for site, names in zip(self.sites, self._site_names, strict=True):
             flags = start + SITE_HEADER
             norms = flags + len(site.accumulated)
-            end = norms + len(names)
-            if values[start + RAN]:
+            sizes = norms + len(names)
+            end = sizes + len(site.narrow)
+            if values[start + CALLS]:
                 pending = [
                     names[position]
                     for due, positions in zip(values[flags:norms], site.accumulated, strict=True)
@@ -166,9 +185,10 @@ class Layout:
                     _Part(
                         site,
                         values[start:flags],
-                        dict(zip(names, values[norms:end], strict=True)),
+                        dict(zip(names, values[norms:sizes], strict=True)),
                         pending,
                         dict(zip(names, tensors, strict=False)),
+                        values[sizes:end],
                     )
                 )
             start, first_gradient = end, first_gradient + len(names)
@@ -178,8 +198,13 @@ class Layout:
         norms = [item for part in parts for item in part.norms.items()]
         nonfinite = {name for name, norm in norms if not math.isfinite(norm)}
         too_large = {name for name, norm in norms if norm > _largest_norm(self.variables[name])}
+        for part in parts:
+            sizes = zip(part.site.narrow, part.narrow_sizes, strict=True)
+            large = [part.site.variables[i] for i, size in sizes if size > LARGEST_FLOAT16_SIZE]
+            too_large.update(self._names[id(variable)] for variable in large)
         flags = values[STEP_HEADER : STEP_HEADER + len(self._state)]
-        standing = [part.site for part in parts if part.header[APPLIED]]
+        # In a loop, the calls before the bad one were applied.
+        standing = [part.site for part in parts if part.header[APPLIED] or part.header[CALLS] > 1]
         return Fault(
             nonfinite=tuple(name for name in self.variables if name in nonfinite),
             too_large=tuple(name for name in self.variables if name in too_large - nonfinite),
@@ -208,6 +233,15 @@ def _by_optimizer(
             if math.isfinite(result.get(name, 0.0)):
                 result[name] = _global_norm(share)
     return result
+
+
+def _repeated_updates(parts: list[_Part]) -> dict[Any, int]:
+    counts: dict[Any, int] = {}
+    for part in parts:
+        if part.site.optimizer is not None and len(part.pending) < len(part.norms):
+            optimizer = part.site.optimizer
+            counts[optimizer] = counts.get(optimizer, 0) + int(part.header[CALLS])
+    return {optimizer: count for optimizer, count in counts.items() if count > 1}
 
 
 def _global_norm(norms: dict[str, float]) -> float:

@@ -43,8 +43,9 @@ class Lookahead:
 
 def may_change_data(callback: Any) -> bool:
     """Whether a callback runs the user's code between two batches, which the data may rely on."""
-    if isinstance(callback, keras.callbacks.CallbackList):
-        return any(map(may_change_data, callback.callbacks))
+    is_list = isinstance(callback, keras.callbacks.CallbackList)
+    if is_list and any(map(may_change_data, callback.callbacks)):
+        return True
     # Keras itself runs the end hooks of such a callback beside the reading of data.
     names = _BEGIN_HOOKS + (() if getattr(callback, "async_safe", False) else _END_HOOKS)
     hooks = [getattr(callback, name) for name in names if hasattr(callback, name)]

@@ -43,19 +43,25 @@ class LossNotes:
             if keras.ops.is_tensor(value) and scope in (self._scope, here)
         ]
 
-    def own_loss(self, logs: Any = None) -> Tensor | None:
+    def own_loss(self, logs: Any = None, key: str = "loss") -> Tensor | None:
         """The batch's loss, or `None` if it cannot be told from a running mean."""
-        logged = logs.get("loss") if isinstance(logs, dict) else None
+        logged = logs.get(key) if isinstance(logs, dict) else None
         trackers = [t for t, result in self._results if result is logged]
         if not trackers and logged is not None and self._shows_all_means_elsewhere(logs):
             return self._mean(logged)
-        for tracker in trackers or [t for t in self._updates if t.name == "loss"]:
+        for tracker in trackers or [t for t in self._updates if t.name == key]:
             if tracker in self._updates:
                 return self._updates[tracker].read()
         return None
 
+    def note_logged_losses(self, logs: Any) -> None:
+        """Where nothing tells what was differentiated, as on JAX, goes by names like `d_loss`."""
+        if isinstance(logs, dict) and "loss" not in logs and not self.objectives():
+            keys = [k for k in logs if "loss" in str(k).lower() and keras.ops.is_tensor(logs[k])]
+            self._objectives += [(self._scope, self.own_loss(logs, key)) for key in keys]
+
     def _shows_all_means_elsewhere(self, logs: dict) -> bool:
-        """Whether no running mean can be behind `logs["loss"]`."""
+        """Whether no running mean can be behind a value that is not known as one."""
         shown = {id(value) for value in logs.values()}
         elsewhere = {tracker for tracker, result in self._results if id(result) in shown}
         return all(t in elsewhere for t in [*self._updates, *(t for t, _ in self._results)])

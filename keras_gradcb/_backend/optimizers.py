@@ -1,40 +1,102 @@
 """What the step needs to know about a Keras optimizer, whatever it wraps."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 import keras
 
-from keras_gradcb._backend.internals import private
+from keras_gradcb._backend import backend
+from keras_gradcb._backend.internals import attributes, private
 
 _MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", None)
+_NEVER_SQUARE = keras.optimizers.SGD, keras.optimizers.Lion, keras.optimizers.Adamax
+
+
+def is_from_keras(optimizer: Any) -> bool:
+    """Whether it is Keras' own, with all that it wraps. Those leave their gradients unchanged."""
+    return _is_keras_class(type(optimizer)) and all(map(is_from_keras, _wrapped(optimizer)))
+
+
+def _is_keras_class(cls: type) -> bool:
+    return cls.__module__.startswith("keras.src.")
+
+
+def _overrides(optimizer: Any, name: str) -> bool:
+    users = itertools.takewhile(lambda cls: not _is_keras_class(cls), type(optimizer).__mro__)
+    return any(name in vars(cls) for cls in users)
+
+
+def _wrapped(optimizer: Any) -> list[Any]:
+    """The optimizers that this one hands its gradients to."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return [optimizer.inner_optimizer]
+    if _is_multi(optimizer):
+        return list(optimizer.optimizers)
+    # Without an `apply` of its own, a wrapper can only borrow another's update rule.
+    return optimizers_of(optimizer) if _overrides(optimizer, "apply") else []
+
+
+def _is_multi(optimizer: Any) -> bool:
+    return _MULTI_OPTIMIZER in type(optimizer).__mro__
+
+
+def _splits_variables(optimizer: Any) -> bool:
+    inner = _wrapped(optimizer)
+    return len(inner) > 1 or any(map(_splits_variables, inner))
 
 
 def is_dynamic_scaler(optimizer: Any) -> bool:
-    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    """Whether it must see an overflow, so that it can lower its loss scale."""
+    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or any(
+        map(is_dynamic_scaler, _wrapped(optimizer))
+    )
 
 
 def loss_scale(optimizer: Any) -> Any:
     """The factor that the optimizer will divide its gradients by, or `None`."""
-    if is_dynamic_scaler(optimizer):
+    if _overrides(optimizer, "scale_loss"):
+        one = keras.ops.ones((), "float32")
+        scale = optimizer.scale_loss(one)
+        return None if scale is one else scale
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return optimizer.dynamic_scale.value if optimizer.built else float(optimizer.initial_scale)
-    factor = getattr(optimizer, "loss_scale_factor", None)
-    return None if factor is None else float(factor)
+    if optimizer.loss_scale_factor is not None:
+        return float(optimizer.loss_scale_factor)
+    scales = [loss_scale(inner) for inner in _wrapped(optimizer)]
+    if any(scale is not scales[0] and scale != scales[0] for scale in scales):
+        raise RuntimeError(
+            f"The optimizers inside '{optimizer.name}' have different loss scales, so its "
+            "gradients have no single size. Give them the same `loss_scale_factor`."
+        )
+    return scales[0] if scales else None
 
 
 def innermost(optimizer: Any) -> list[Any]:
-    """The optimizers that do the updating."""
-    if is_dynamic_scaler(optimizer):
-        return innermost(optimizer.inner_optimizer)
-    if _MULTI_OPTIMIZER in type(optimizer).__mro__:
-        return list(optimizer.optimizers)
-    return [optimizer]
+    """The optimizers that do the updating. A user's wrapper may do some of it too."""
+    found = [leaf for inner in _wrapped(optimizer) for leaf in innermost(inner)]
+    only_wraps = _is_multi(optimizer) or isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return found if only_wraps else [optimizer, *found]
+
+
+def squares_in(optimizer: Any) -> Literal["norm", "elements"] | None:
+    """What of a gradient gets squared in the weight's own type, if anything."""
+    inner_optimizers = innermost(optimizer)
+    if any(inner.global_clipnorm for inner in inner_optimizers):
+        return "norm"
+    safe = [o.clipnorm or o.clipvalue or isinstance(o, _NEVER_SQUARE) for o in inner_optimizers]
+    return None if all(safe) else "elements"
 
 
 def count_updates(optimizer: Any) -> int:
-    counts = [keras.ops.convert_to_numpy(inner.iterations) for inner in innermost(optimizer)]
-    return int(max(counts, default=0))
+    counts = [keras.ops.convert_to_tensor(inner.iterations) for inner in innermost(optimizer)]
+    return max((int(backend().to_numpy(count)) for count in counts), default=0)
+
+
+def call_counter(optimizer: Any) -> Any:
+    """The variable that counts calls of `apply`, also those that only accumulate."""
+    return private(optimizer, "_iterations")
 
 
 def shapes_gradients(optimizer: Any) -> bool:
@@ -51,14 +113,7 @@ def clips(optimizer: Any) -> bool:
 
 def optimizers_of(model: Any) -> list[Any]:
     """The optimizers among a model's attributes, also inside lists and dicts."""
-    found = {}
-    for value in vars(model).values():
-        if isinstance(value, dict):
-            value = list(value.values())
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(item, keras.optimizers.Optimizer):
-                found[id(item)] = item
-    return list(found.values())
+    return list(dict.fromkeys(o for _, o in attributes(model, keras.optimizers.Optimizer)))
 
 
 def own_variables(optimizer: Any) -> list[Any]:
@@ -83,9 +138,8 @@ class Accumulation:
 
 
 def accumulations(optimizer: Any, variables: Sequence[Any]) -> list[Accumulation]:
-    inner_optimizers = innermost(optimizer)
     found = []
-    for inner in inner_optimizers:
+    for inner in innermost(optimizer):
         steps = inner.gradient_accumulation_steps
         if not steps:
             continue
@@ -95,8 +149,45 @@ def accumulations(optimizer: Any, variables: Sequence[Any]) -> list[Accumulation
             index = indices.get(private(inner, "_var_key")(variable)) if inner.built else None
             if index is not None:
                 accumulators[position] = private(inner, "_accumulated_gradients")[index]
-            elif len(inner_optimizers) == 1:
+            elif not inner.built and not _splits_variables(optimizer):
                 accumulators[position] = None
-        due = keras.ops.equal((private(inner, "_iterations").value + 1) % steps, 0)
+        due = keras.ops.equal((call_counter(inner).value + 1) % steps, 0)
         found.append(Accumulation(steps, due, accumulators))
     return found
+
+
+@dataclasses.dataclass(frozen=True)
+class ApplyCall:
+    """A call of an optimizer's `apply`."""
+
+    gradients: list[Any]
+    variables: list[Any]
+    _args: tuple  # The arguments after the gradients.
+    _kwargs: dict[str, Any]
+
+    def is_void(self) -> bool:
+        """Whether Keras will ignore or refuse it by itself."""
+        return len(self.gradients) != len(self.variables) or all(g is None for g in self.gradients)
+
+    def make(self, apply: Callable[..., Any], optimizer: Any, gradients: list[Any]) -> Any:
+        """Makes the call, with these gradients."""
+        return apply(optimizer, gradients, *self._args, **self._kwargs)
+
+
+def read_apply(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> ApplyCall:
+    """Finds the gradients and variables. An optimizer of the user's may take more arguments."""
+    kwargs = dict(kwargs)
+    gradients = args[0] if args else kwargs.pop("grads", None)
+    variables = args[1] if len(args) > 1 else kwargs.get("trainable_variables")
+    if not isinstance(gradients, Iterable) or not isinstance(variables, Iterable | None):
+        raise TypeError(
+            f"keras_gradcb cannot tell the gradients and variables that {type(optimizer).__name__}"
+            ".apply was given. They must be its first two arguments, passed by position or as "
+            "`grads` and `trainable_variables`."
+        )
+    if variables is None:
+        return ApplyCall(list(gradients), list(own_variables(optimizer)), args[1:], kwargs)
+    variables = list(variables)
+    if len(args) > 1:
+        return ApplyCall(list(gradients), variables, (variables, *args[2:]), kwargs)
+    return ApplyCall(list(gradients), variables, (), {**kwargs, "trainable_variables": variables})

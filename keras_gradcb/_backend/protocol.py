@@ -13,6 +13,7 @@ import numpy as np
 from keras_gradcb._backend.layout import STEP_BAD, Layout
 
 if TYPE_CHECKING:
+    from keras_gradcb._backend.state import Foreign
     from keras_gradcb._backend.watcher import Watcher
 
 Tensor = Any
@@ -28,6 +29,7 @@ class Outcome:
     gradients: Iterable[Tensor] = ()  # May be computed only as they are read.
     extra: Any = None
     batch: Any = None  # Certain to be set only if the batch was bad.
+    unrestored: tuple[str, ...] = ()  # Weights that a bad batch wrote, unseen until too late.
 
     @property
     def bad(self) -> bool:
@@ -50,9 +52,16 @@ class Cell:
         return self.read()
 
 
+class Runner:
+    """A backend's compiled functions for one model and plan."""
+
+    watcher: "Watcher"
+
+
 class Group(abc.ABC):
     """The batches that one call of `train_function` is to run."""
 
+    runner: Any  # May be exchanged between two batches.
     can_fuse = False
     is_eager = True
 
@@ -61,7 +70,8 @@ class Group(abc.ABC):
         """Raises `StopIteration` if there is none."""
 
     @abc.abstractmethod
-    def run(self, batch: Any, controls: np.ndarray | None) -> Outcome: ...
+    def run(self, batch: Any, controls: np.ndarray | None, keeps_gradients: bool) -> Outcome:
+        """Without `keeps_gradients`, the outcome's gradients are not going to be read."""
 
     def run_fused(self, limit: int) -> list[Outcome]:
         """Runs what is left of `limit` batches without the host, and none after a bad one."""
@@ -78,6 +88,10 @@ class Group(abc.ABC):
         """The value before the update, for a variable that the last step created."""
         return None
 
+    def value_of(self, variable: Any) -> Tensor:
+        """A variable's current value, without the cost of a `sync`."""
+        return variable.value
+
     def result(self, logs: Any) -> Any:
         """What `train_function` returns."""
         return logs
@@ -90,6 +104,9 @@ class Backend(abc.ABC):
     is_stateless = False
     # Whether the host is free during a step. If so, a `Group` may get a `Lookahead` to fill.
     is_asynchronous = False
+    # Whether keeping a variable's value takes a copy. If so, the backend's dry run puts back the
+    # weights that it writes, and the others are left alone.
+    writes_in_place = False
 
     # Inside the step
 
@@ -155,8 +172,11 @@ class Backend(abc.ABC):
     # Around the step
 
     @abc.abstractmethod
-    def make_runner(self, watcher: "Watcher") -> Callable[..., Group]:
-        """A function that takes `train_function`'s arguments and opens their batches."""
+    def make_runner(self, watcher: "Watcher") -> Runner: ...
+
+    @abc.abstractmethod
+    def open_group(self, runner: Any, *args: Any) -> Group:
+        """Opens the batches in the arguments of `train_function`."""
 
     @abc.abstractmethod
     def make_rehearsal(
@@ -187,10 +207,15 @@ class Backend(abc.ABC):
     def copy(self, variable: Any) -> Tensor:
         """A variable's value that later updates leave alone."""
 
+    def foreign_state(self, layer: Any) -> Iterable["Foreign"]:
+        """State on a layer that Keras does not know of."""
+        return ()
+
     @contextlib.contextmanager
     def preserving(self, variables: Sequence[Any]) -> Iterator[None]:
-        """Puts the variables back afterwards."""
-        values = [self.copy(variable) for variable in variables]
+        """Puts the variables back after a dry run."""
+        # A dry run donates no buffers.
+        values = [v.value if self.is_stateless else self.copy(v.value) for v in variables]
         try:
             yield
         finally:
@@ -198,7 +223,7 @@ class Backend(abc.ABC):
                 variable.assign(value)
 
     def preserving_generators(self) -> contextlib.AbstractContextManager:
-        """Puts the framework's own random state back afterwards."""
+        """Leaves the framework's own random state as it was."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod

@@ -67,7 +67,7 @@ def _install(seam: Seam) -> None:
     if seam not in _users:
         cls, name = seam
         _originals[seam] = vars(cls)[name]
-        setattr(cls, name, _dispatcher(seam, _originals[seam]))
+        setattr(cls, name, _dispatcher(seam, getattr(cls, name)))
     _users[seam] = _users.get(seam, 0) + 1
 
 

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_gradcb._backend import layout, optimizers
@@ -102,13 +103,6 @@ class Step:
             accumulations = optimizers.accumulations(optimizer, measured)
         values = self._as_applied([gradients[i] for i in present], scale, accumulations)
 
-        forward, (squares, scale_and_due) = self._gather(
-            losses,
-            backend.sums_of_squares(values),
-            [0.0 if scale is None else scale, *(a.due for a in accumulations)],
-        )
-        norms = norms_from_squares(backend, values, squares)
-
         site = Site(
             optimizer,
             measured,
@@ -118,8 +112,18 @@ class Step:
         )
         # An eager step comes here every time, and need not work out the same things again.
         site = self._known_sites.setdefault(site.identity, site)
+
+        forward, (squares, scale_and_due, sizes) = self._gather(
+            losses,
+            backend.sums_of_squares(values),
+            [0.0 if scale is None else scale, *(a.due for a in accumulations)],
+            [_largest_element(backend.dense(values[i])) for i in site.narrow],
+        )
+        norms = norms_from_squares(backend, values, squares)
+        if site.narrow and optimizers.squares_in(optimizer) == "norm":
+            sizes = self._summed_sizes(site, norms)
         cell = self._new_cell(
-            lambda: backend.join([*[0.0] * layout.SITE_HEADER, scale_and_due[1:], norms])
+            lambda: backend.join([*[0.0] * layout.SITE_HEADER, scale_and_due[1:], norms, sizes])
         )
         self.sites.append(site)
         if optimizer is not None:
@@ -134,12 +138,19 @@ class Step:
         bad: Any = np.False_
         if self.plan.guard:
             limits = backend.times(xp.ones_like(norms), site.largest_norms)
-            bad = self._any_bad(_neither(xp.all(norms <= limits), answerable), forward.bad)
-        applied = True if returned else _neither(bad, overflow)
-        row = backend.join([True, applied, bad, forward.bad_loss, scale_and_due, norms])
-        if cell.read() is not None:
-            # In a loop, a later pass must not hide a bad one.
-            row = xp.where(cell.read()[layout.BAD] > 0, cell.read(), row)
+            in_range = xp.all(norms <= limits)
+            if site.narrow:
+                in_range &= xp.all(sizes <= layout.LARGEST_FLOAT16_SIZE)
+            bad = self._any_bad(_neither(in_range, answerable), forward.bad)
+        applied = _neither(bad, overflow)
+        if returned and set(map(id, measured)).isdisjoint(map(id, forward.state)):
+            applied = True  # No write to these weights was seen, so none can be taken back.
+        earlier = cell.read()  # In a loop, the last pass's row.
+        calls = 1 if earlier is None else earlier[layout.CALLS] + 1
+        row = backend.join([calls, applied, bad, forward.bad_loss, scale_and_due, norms, sizes])
+        if earlier is not None:
+            # A later pass must not hide a bad one.
+            row = xp.where(earlier[layout.BAD] > 0, earlier, row)
         cell.write(row)
         if self.plan.gradients:
             self._keep(values)
@@ -180,8 +191,9 @@ class Step:
         for cell in self._cells:
             if cell not in standing:
                 row = cell.read()
-                applied = (row[layout.APPLIED] > 0) & ~bad
-                cell.write(self.backend.join([row[: layout.APPLIED], applied, row[layout.BAD :]]))
+                calls, applied = row[layout.CALLS], (row[layout.APPLIED] > 0) & ~bad
+                calls = self.backend.xp.where(bad, calls > 0, calls)
+                cell.write(self.backend.join([calls, applied, row[layout.BAD :]]))
 
     def outputs(self, bad: Any) -> tuple[list[Any], bool, Tensor, list[Tensor]]:
         """The watched state, whether there is a loss, the row, and the kept gradients."""
@@ -209,6 +221,12 @@ class Step:
                 values[position] = total / accumulation.steps
         return values
 
+    def _summed_sizes(self, site: Site, norms: Tensor) -> Tensor:
+        """Keras sums the squares of all variables in the widest of their types."""
+        if len(site.narrow) == len(site.variables):
+            return self.backend.join([global_norm(self.backend, norms)] * len(site.narrow))
+        return self.backend.join([norms[i] for i in site.narrow])
+
     def _gather(
         self, losses: Sequence[Any] | None, *groups: Sequence[Any]
     ) -> tuple[_Forward, list[Tensor]]:
@@ -218,9 +236,10 @@ class Step:
             losses = [notes.own_loss() for notes in self.notes]
         losses = [loss for loss in losses if loss is not None]
         objectives, state = [], []
-        if self.plan.guard:
+        if self.plan.guard or self._rehearsal:
             objectives = [*losses, *(o for notes in self.notes for o in notes.objectives())]
-            state = [entry for entry in self.read_state() if "float" in entry[0].dtype]
+        if self.plan.guard:
+            state = [entry for entry in self.read_state() if _can_be_nan(entry[0].dtype)]
         *vectors, sizes, objective_taints, before, after = backend.gather(
             *groups,
             [_total(self.rows or [1]), _total(losses) / len(losses) if losses else 0.0],
@@ -289,6 +308,14 @@ class Step:
             cells.append(self.backend.nested_cell(self.scope, value))
             cells[-1].write(value)
         self._gradients.append(lambda: [cell.read() for cell in cells])
+
+
+def _largest_element(gradient: Tensor) -> Tensor:
+    return keras.ops.max(keras.ops.abs(gradient), initial=0.0)
+
+
+def _can_be_nan(dtype: str) -> bool:
+    return "float" in dtype or "complex" in dtype
 
 
 def _total(values: Sequence[Any]) -> Any:

@@ -51,7 +51,9 @@ def tap(tensor: Any, listener: TapListener) -> Any:
 
 
 def _floats(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if can_tap(leaf) and leaf.is_floating_point()]
+    leaves = [leaf for leaf in tree_leaves(tree) if can_tap(leaf) and leaf.is_floating_point()]
+    # Float8 has no `isfinite`.
+    return [leaf.float() if leaf.element_size() == 1 else leaf for leaf in leaves]
 
 
 def _op_name(function: Any) -> str:

@@ -1,6 +1,6 @@
 """TensorFlow's tensors."""
 
-import functools
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,8 +9,14 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from keras_gradcb._backend import internals, tensorflow_rehearsal, tensorflow_runner
-from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Tensor
+from keras_gradcb._backend import (
+    internals,
+    tensorflow_rehearsal,
+    tensorflow_runner,
+    tensorflow_state,
+)
+from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Runner, Tensor
+from keras_gradcb._backend.state import Foreign
 from keras_gradcb._backend.watcher import Watcher
 
 
@@ -50,7 +56,11 @@ class TensorFlowBackend(Backend):
         if isinstance(value, tf.RaggedTensor):
             value = value.flat_values
         value = tf.convert_to_tensor(value)
-        return value if value.dtype == tf.float64 else tf.cast(value, tf.float32)
+        return (
+            value
+            if value.dtype == tf.float64 or value.dtype.is_complex
+            else tf.cast(value, tf.float32)
+        )
 
     def times(self, gradient: Tensor, factor: Any) -> Tensor:
         if isinstance(gradient, tf.IndexedSlices):
@@ -69,10 +79,10 @@ class TensorFlowBackend(Backend):
 
     def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         # `l2_loss` is the one kernel that squares and sums in a single pass.
-        return [2 * tf.nn.l2_loss(_distinct_rows(gradient)) for gradient in gradients]
+        return [2 * tf.nn.l2_loss(_real_parts(_distinct_rows(gradient))) for gradient in gradients]
 
     def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        values = map(self.as_gradient, tensors)
+        values = (_real_parts(self.as_gradient(tensor)) for tensor in tensors)
         # Not `x * 0`, which graph optimizers fold to 0.
         return [
             v if v.shape.rank == 0 else tf.where(tf.reduce_all(tf.math.is_finite(v)), 0.0, np.nan)
@@ -97,10 +107,11 @@ class TensorFlowBackend(Backend):
     def count_rows(self, tensor: Tensor) -> Any:
         return tf.cast(tf.shape(tensor)[0], tf.int32)
 
-    def make_runner(self, watcher: Watcher) -> Callable[..., Group]:
-        return functools.partial(
-            tensorflow_runner.TensorFlowGroup, tensorflow_runner.Runner(watcher)
-        )
+    def make_runner(self, watcher: Watcher) -> Runner:
+        return tensorflow_runner.TensorFlowRunner(watcher)
+
+    def open_group(self, runner: Any, *args: Any) -> Group:
+        return tensorflow_runner.TensorFlowGroup(runner, *args)
 
     def make_rehearsal(
         self, watcher: Watcher, batch: Any, compiled: bool
@@ -130,6 +141,12 @@ class TensorFlowBackend(Backend):
         return tf.convert_to_tensor(
             variable.value if isinstance(variable, keras.Variable) else variable
         )
+
+    def foreign_state(self, layer: Any) -> Iterable[Foreign]:
+        return tensorflow_state.foreign_state(layer)
+
+    def preserving_generators(self) -> contextlib.AbstractContextManager:
+        return tensorflow_state.separate_random_stream()
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor, tf.SparseTensor):
@@ -167,6 +184,12 @@ class TensorFlowBackend(Backend):
 
 def _with_values(slices: Any, values: Tensor) -> Tensor:
     return tf.IndexedSlices(values, slices.indices, slices.dense_shape)
+
+
+def _real_parts(tensor: Tensor) -> Tensor:
+    if not tensor.dtype.is_complex:
+        return tensor
+    return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)])
 
 
 def _distinct_rows(gradient: Tensor) -> Tensor:

@@ -20,24 +20,48 @@ def make_rehearsal(
     watcher: Watcher, batch: Any, compiled: bool
 ) -> Callable[[Any, np.ndarray], Outcome]:
     model = watcher.model
-    # Variables must exist before they can be saved for later. A model without `call` cannot be
-    # built symbolically, and one that needs `run_eagerly` cannot be traced.
-    with contextlib.suppress(Exception):
-        internals.build_symbolically(model, batch)
-    if not all(layer.built for layer in internals.layers(model)[1:]):
-        plain = TensorFlowStep(Watcher(watcher.backend, model, watcher.plan, rehearsal=True))
-        with contextlib.suppress(Exception):
-            tf.function(plain.run).get_concrete_function((batch, tf.ones([1])))
+    _build(watcher, batch)
     run: Callable[..., Any] = TensorFlowStep(watcher).run
     if compiled and not model.run_eagerly:
         run = TracedFunction(run, model.jit_compile)
     handlers = _xla_noise() if model.jit_compile and not compiled else {}
 
     def rehearse(batch: Any, controls: np.ndarray) -> Outcome:
-        with _outside_strategy(), seams.intercept(handlers):
-            return watcher.unpack(run((batch, tf.constant(controls))))
+        try:
+            with _outside_strategy(), seams.intercept(handlers):
+                return watcher.unpack(run((batch, tf.constant(controls))))
+        except ValueError as error:
+            if not compiled and any(v.overwrite_with_gradient for v in model.trainable_weights):
+                raise RuntimeError(
+                    "This look at the model runs eagerly, and on TensorFlow Keras cannot take a "
+                    "float8 layer's gradient so. Use `survey_gradients`, or JAX or PyTorch."
+                ) from error
+            raise
 
     return rehearse
+
+
+def _build(watcher: Watcher, batch: Any) -> None:
+    """Creates the variables, which must exist before they can be saved for later."""
+    model = watcher.model
+
+    def symbolically() -> None:
+        # Whatever is wrong, the step will say it as a plain `fit` would.
+        with contextlib.suppress(Exception):
+            internals.build_symbolically(model, batch)
+
+    # A custom step may never call the model itself. Keras warns if we do, and that fails.
+    is_callable = model.built or not watcher.custom_step
+    if is_callable:
+        symbolically()
+    has_call = type(model).call is not keras.Model.call
+    if not all(layer.built for layer in internals.layers(model)[0 if has_call else 1 :]):
+        plain = TensorFlowStep(Watcher(watcher.backend, model, watcher.plan, rehearsal=True))
+        try:
+            tf.function(plain.run).get_concrete_function((batch, tf.ones([1])))
+        except Exception:  # The step may need `run_eagerly`.
+            if has_call and not is_callable:
+                symbolically()
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gradcb._backend import internals, layout, optimizers
-from keras_gradcb._backend.protocol import Group, Outcome, Tensor
+from keras_gradcb._backend.protocol import Group, Outcome, Runner, Tensor
 from keras_gradcb._backend.tensorflow_calls import TracedFunction
 from keras_gradcb._backend.tensorflow_steps import TensorFlowStep
 from keras_gradcb._backend.watcher import Watcher
@@ -22,9 +22,7 @@ def without_optionals(batch: Any) -> Any:
     )
 
 
-class Runner:
-    """The compiled functions for one model and plan."""
-
+class TensorFlowRunner(Runner):
     def __init__(self, watcher: Watcher) -> None:
         model = watcher.model
         strategy = model.distribute_strategy
@@ -118,8 +116,8 @@ class Runner:
 
 
 class TensorFlowGroup(Group):
-    def __init__(self, runner: Runner, iterator: Any) -> None:
-        self._runner = runner
+    def __init__(self, runner: TensorFlowRunner, iterator: Any) -> None:
+        self.runner = runner
         self._iterator = iterator
         self.is_eager = runner.watcher.model.run_eagerly
         self.can_fuse = not (runner.distributed or self.is_eager)
@@ -128,26 +126,26 @@ class TensorFlowGroup(Group):
         return without_optionals(next(self._iterator))
 
     def whole(self, batch: Any) -> Any:
-        if not self._runner.distributed:
+        if not self.runner.distributed:
             return batch
-        shares = self._runner.watcher.model.distribute_strategy.experimental_local_results(batch)
+        shares = self.runner.watcher.model.distribute_strategy.experimental_local_results(batch)
         return tf.nest.map_structure(lambda *x: x[0] if x[0] is None else tf.concat(x, 0), *shares)
 
     def prepare(self, batch: Any, controls: np.ndarray | None) -> None:
-        self._runner.create_variables(batch, _as_tensor(controls))
+        self.runner.create_variables(batch, _as_tensor(controls))
 
     def first_value(self, variable: Any) -> Tensor:
-        return self._runner.step.created.get(id(getattr(variable, "_value", variable)))
+        return self.runner.step.created.get(id(getattr(variable, "_value", variable)))
 
-    def run(self, batch: Any, controls: np.ndarray | None) -> Outcome:
-        return self._runner.run(batch, _as_tensor(controls))
+    def run(self, batch: Any, controls: np.ndarray | None, keeps_gradients: bool) -> Outcome:
+        return self.runner.run(batch, _as_tensor(controls))
 
     def run_fused(self, limit: int) -> list[Outcome]:
-        batch, last, rows = self._runner.run_fused(self._iterator, tf.constant(limit))
-        rows = self._runner.watcher.backend.to_numpy(rows)
+        batch, last, rows = self.runner.run_fused(self._iterator, tf.constant(limit))
+        rows = self.runner.watcher.backend.to_numpy(rows)
         if not len(rows):
             return []
-        shape, outputs = self._runner.watcher.open(last.get_value())
+        shape, outputs = self.runner.watcher.open(last.get_value())
         outcomes = [Outcome(None, shape, row) for row in rows]
         outcomes[-1].logs = outputs["logs"]
         if outcomes[-1].bad:

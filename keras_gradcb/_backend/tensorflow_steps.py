@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,30 @@ import tensorflow as tf
 
 from keras_gradcb._backend import internals, optimizers, seams
 from keras_gradcb._backend.losses import LossNotes
+from keras_gradcb._backend.optimizers import ApplyCall
 from keras_gradcb._backend.protocol import Tensor
 from keras_gradcb._backend.step import Step, Verdict
-from keras_gradcb._backend.watcher import Watcher, apply_arguments
+from keras_gradcb._backend.tensorflow_state import OwnWrites, Snapshot
+from keras_gradcb._backend.watcher import Watcher
 
 _Function = type(tf.function(lambda: None))
+_THREADED = (
+    tf.distribute.MirroredStrategy,
+    tf.distribute.experimental.CentralStorageStrategy,
+    tf.distribute.MultiWorkerMirroredStrategy,
+)
 
 
 def _replicas() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def _merges() -> bool:
+    """Whether an optimizer leaves its replica's thread, which it cannot do inside a `cond`.
+
+    It does so even on a single device.
+    """
+    return _replicas() > 1 or isinstance(tf.distribute.get_strategy(), _THREADED)
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,11 +47,13 @@ class _Sealed:
 
 def _across_replicas(function: Callable[[list[Any]], Any], value: Any = None) -> Any:
     """Calls `function` once, with each replica's value, and gives all of them its result."""
-    if _replicas() == 1:
+    if not _merges():
         return function([value])
 
     def merged(strategy: Any, values: Any) -> _Sealed:
-        return _Sealed(function([sealed.value for sealed in values.values]))
+        return _Sealed(
+            function([sealed.value for sealed in strategy.experimental_local_results(values)])
+        )
 
     return tf.distribute.get_replica_context().merge_call(merged, args=(_Sealed(value),)).value
 
@@ -47,45 +64,6 @@ def _sum_over_replicas(gradients: list[Tensor]) -> list[Tensor]:
     present = [gradient for gradient in gradients if gradient is not None]
     sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))
     return [None if gradient is None else next(sums) for gradient in gradients]
-
-
-def _copies(variable: Any) -> Sequence[Any]:
-    """A Keras variable's `tf.Variable` on each replica."""
-    value = variable.value
-    return value.values if isinstance(value, tf.distribute.DistributedValues) else [value]
-
-
-class _Snapshot:
-    """The state that a bad batch must leave as it was."""
-
-    def __init__(self, watcher: Watcher, created: dict[int, Tensor]) -> None:
-        self._watcher = watcher
-        self._created = created
-        self._checked, self._others = watcher.restorable()
-        self._before = {
-            id(copy): copy.read_value()
-            for variable in [*self._checked, *self._others]
-            for copy in _copies(variable)
-        }
-
-    def _values_before(self, variable: Any) -> list[Tensor]:
-        return [self._before.get(id(c), self._created.get(id(c))) for c in _copies(variable)]
-
-    def read(self) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
-        if self._created:
-            self._checked, self._others = self._watcher.restorable()
-        return [
-            (variable, self._values_before(variable), [c.read_value() for c in _copies(variable)])
-            for variable in self._checked
-        ]
-
-    def restore(self) -> None:
-        self.read()
-        for variable in [*self._checked, *self._others]:
-            for copy, value in zip(_copies(variable), self._values_before(variable), strict=True):
-                if value is not None:
-                    # `assign` on a replica's copy is only allowed through the strategy.
-                    tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
 
 
 class TensorFlowStep:
@@ -106,21 +84,26 @@ class TensorFlowStep:
         watcher = self._watcher
         batch, controls = data
 
-        def begin(_: list[Any]) -> tuple[Step, _Snapshot]:
+        def begin(_: list[Any]) -> tuple[Step, Snapshot]:
             self.created.clear()
-            snapshot = _Snapshot(watcher, self.created)
+            snapshot = Snapshot(watcher)
             return watcher.begin(controls, snapshot.read), snapshot
 
         step, snapshot = _across_replicas(begin)
         notes = LossNotes(watcher.backend, can_nest=_replicas() == 1)
-        with self._noting_new_variables():
+        writes = OwnWrites(snapshot)
+        handlers = {
+            **(writes.handlers() if watcher.plan.guard else {}),
+            **(_custom_step_handlers(notes) if watcher.custom_step else {}),
+        }
+        with self._noting_new_variables(snapshot):
             logs, extra = watcher.run(
                 step,
                 notes,
                 batch,
                 lambda: self._train_step(batch),
-                {"apply": functools.partial(self._apply, step)},
-                _custom_step_handlers(notes) if watcher.custom_step else {},
+                {"apply": functools.partial(writes.unnoted, self._apply, step)},
+                handlers,
             )
         logs, returned = watcher.take_returned(logs)
         if returned is not None:
@@ -139,10 +122,11 @@ class TensorFlowStep:
         return {key: {**outputs, "logs": logs}}
 
     @contextlib.contextmanager
-    def _noting_new_variables(self) -> Iterator[None]:
+    def _noting_new_variables(self, snapshot: Snapshot) -> Iterator[None]:
         def create(make: Callable[..., Any], **kwargs: Any) -> Any:
             variable = make(**kwargs)
             self.created[id(variable)] = variable.read_value()
+            snapshot.note_new_variable()
             return variable
 
         watching = tf.executing_eagerly() and _replicas() == 1
@@ -152,57 +136,56 @@ class TensorFlowStep:
     def _apply(
         self, step: Step, original: Callable, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        arguments = apply_arguments(optimizer, *args, **kwargs)
-        if arguments is None:
-            return original(optimizer, *args, **kwargs)
-        own, variables = arguments
+        call = optimizers.read_apply(optimizer, args, kwargs)
+        if call.is_void():
+            return call.make(original, optimizer, call.gradients)
         if not self._watcher.rehearsal:
-            optimizers.build(optimizer, variables)
-        summed = _sum_over_replicas(own)
+            optimizers.build(optimizer, call.variables)
+        merges = _merges()
 
-        def examine(replicas: list[tuple[list[Tensor], list[Tensor]]]) -> None:
-            verdict = step.examine(optimizer, replicas[0][1], variables)
+        def examine(replicas: list[tuple[ApplyCall, list[Tensor]]]) -> Any:
+            verdict = step.examine(optimizer, replicas[0][1], call.variables)
 
-            def apply(gradients: list[Tensor]) -> None:
-                original(optimizer, step.clipped(verdict, gradients), variables)
+            def apply(own: ApplyCall, gradients: list[Tensor]) -> Any:
+                return own.make(original, optimizer, step.clipped(verdict, gradients))
 
             if self._watcher.rehearsal:
-                return
-            if len(replicas) == 1:
-                _run_if(verdict.proceed, lambda: apply(own))
-            else:
-                _run_if(
-                    verdict.proceed,
-                    lambda: _apply_on_replicas(step, verdict, optimizer, apply, replicas),
-                )
+                return None
+            if not merges:
+                return _run_if(verdict.proceed, lambda: apply(call, call.gradients))
+            return _run_if(
+                verdict.proceed,
+                lambda: _apply_on_replicas(step, verdict, optimizer, apply, replicas),
+            )
 
-        return _across_replicas(examine, (own, summed))
+        return _across_replicas(examine, (call, _sum_over_replicas(call.gradients)))
 
 
 def _apply_on_replicas(
     step: Step,
     verdict: Verdict,
     optimizer: Any,
-    apply: Callable[[list[Tensor]], None],
-    replicas: list[tuple[list[Tensor], list[Tensor]]],
+    apply: Callable[[ApplyCall, list[Tensor]], Any],
+    replicas: list[tuple[ApplyCall, list[Tensor]]],
 ) -> None:
     """Updates from the sums that were measured, so that the optimizer need not sum again."""
-    scale = 1.0 if optimizers.is_dynamic_scaler(optimizer) else optimizers.loss_scale(optimizer)
-    # Keras clips and unscales before it sums. Then a sum cannot stand in for the shares.
-    needs_shares = optimizers.clips(optimizer) or math.frexp(scale or 1.0)[0] != 0.5
+    needs_shares = len(replicas) == 1 or _acts_on_shares(optimizer)
 
     def update(sealed: _Sealed) -> None:
-        own, summed = sealed.value
-        if needs_shares and tf.is_tensor(verdict.overflow):
+        call, summed = sealed.value
+        own = call.gradients
+        if needs_shares and len(replicas) > 1 and tf.is_tensor(verdict.overflow):
             # The scaler checks the first replica only, which must learn of any overflow.
             poison = tf.where(verdict.overflow, np.nan, 1.0)
             own = [g if g is None else step.backend.times(g, poison) for g in own]
-        apply(own if needs_shares else summed)
+        apply(call, own if needs_shares else summed)
 
     strategy = tf.distribute.get_strategy()
-    sealed = strategy.experimental_distribute_values_from_function(
-        lambda context: _Sealed(replicas[context.replica_id_in_sync_group])
-    )
+    sealed = _Sealed(replicas[0])
+    if len(replicas) > 1:
+        sealed = strategy.experimental_distribute_values_from_function(
+            lambda context: _Sealed(replicas[context.replica_id_in_sync_group])
+        )
     with contextlib.ExitStack() as stack:
         for inner in [] if needs_shares else optimizers.innermost(optimizer):
             internals.private(inner, "_all_reduce_sum_gradients")
@@ -210,14 +193,23 @@ def _apply_on_replicas(
         strategy.extended.call_for_each_replica(update, (sealed,))
 
 
-def _run_if(condition: Any, action: Callable[[], Any]) -> None:
+def _acts_on_shares(optimizer: Any) -> bool:
+    """Keras clips and unscales before it sums. Then a sum cannot stand in for the shares."""
+    if optimizers.clips(optimizer) or not optimizers.is_from_keras(optimizer):
+        return True
+    scale = 1.0 if optimizers.is_dynamic_scaler(optimizer) else optimizers.loss_scale(optimizer)
+    return math.frexp(scale or 1.0)[0] != 0.5
+
+
+def _run_if(condition: Any, action: Callable[[], Any]) -> Any:
+    """Returns the action's result, unless the condition is known only as the graph runs."""
+
     def act() -> None:
         action()
 
-    if tf.is_tensor(condition):
-        tf.cond(condition, act, lambda: None)
-    elif condition:
-        act()
+    if tf.is_symbolic_tensor(condition):
+        return tf.cond(condition, act, lambda: None)
+    return action() if condition else None
 
 
 def _custom_step_handlers(notes: LossNotes) -> seams.Handlers:

@@ -1,7 +1,6 @@
 """PyTorch's tensors. The step runs eagerly, so its small vectors are NumPy's."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,8 +8,9 @@ import keras
 import numpy as np
 import torch
 
-from keras_gradcb._backend import torch_steps
-from keras_gradcb._backend.protocol import Backend, Group, Outcome, Tensor
+from keras_gradcb._backend import torch_state, torch_steps
+from keras_gradcb._backend.protocol import Backend, Group, Outcome, Runner, Tensor
+from keras_gradcb._backend.state import Foreign
 from keras_gradcb._backend.watcher import Watcher
 
 # On a CPU, PyTorch sums a norm in plain float32: 3% off at 50 million equal elements.
@@ -19,6 +19,7 @@ _LONGEST_EXACT_SUM = 1 << 20
 
 class TorchBackend(Backend):
     xp = np
+    writes_in_place = True
 
     def opaque(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compiler.disable(function)
@@ -38,7 +39,8 @@ class TorchBackend(Backend):
             value = value.detach()
         if value.is_sparse:
             value = value.to_dense()
-        return value if value.dtype in (torch.float32, torch.float64) else value.float()
+        is_wide = value.dtype in (torch.float32, torch.float64) or value.is_complex()
+        return value if is_wide else value.float()
 
     def detached(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         return [g if g is None else self.as_gradient(g).clone() for g in gradients]
@@ -89,8 +91,11 @@ class TorchBackend(Backend):
             values += part.tolist() if getattr(part, "ndim", 0) else [part]
         return np.array(values, np.float64)
 
-    def make_runner(self, watcher: Watcher) -> Callable[..., Group]:
-        return functools.partial(torch_steps.TorchGroup, watcher, torch_steps.make_step(watcher))
+    def make_runner(self, watcher: Watcher) -> Runner:
+        return torch_steps.TorchRunner(watcher)
+
+    def open_group(self, runner: Any, *args: Any) -> Group:
+        return torch_steps.TorchGroup(runner, *args)
 
     def make_rehearsal(
         self, watcher: Watcher, batch: Any, compiled: bool
@@ -113,9 +118,12 @@ class TorchBackend(Backend):
             (variable.value if isinstance(variable, keras.Variable) else variable).detach().clone()
         )
 
+    def foreign_state(self, layer: Any) -> Iterable[Foreign]:
+        return torch_state.foreign_state(layer)
+
     @contextlib.contextmanager
     def preserving_generators(self) -> Iterator[None]:
-        rewind = torch_steps.mark_random_state()
+        rewind = torch_state.mark_random_state()
         try:
             yield
         finally:
@@ -124,7 +132,7 @@ class TorchBackend(Backend):
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if not isinstance(tensor, torch.Tensor):
             return np.asarray(tensor)
-        tensor = tensor.detach()
+        tensor = tensor.detach().resolve_conj()
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
 
     def on_host(self, tensor: Tensor) -> bool:
@@ -142,6 +150,8 @@ class TorchBackend(Backend):
 
 
 def _sum_of_squares(flat: Tensor) -> Tensor:
+    if flat.is_complex():
+        flat = torch.view_as_real(flat.resolve_conj()).reshape(-1)
     if flat.numel() <= _LONGEST_EXACT_SUM:
         return torch.dot(flat, flat)
     return torch.stack([torch.dot(part, part) for part in flat.split(_LONGEST_EXACT_SUM)]).sum()

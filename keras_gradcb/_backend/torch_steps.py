@@ -1,5 +1,6 @@
 """PyTorch's train step, eager or under `torch.compile`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,64 +10,71 @@ import torch
 
 from keras_gradcb._backend import internals, optimizers, seams
 from keras_gradcb._backend.losses import LossNotes
-from keras_gradcb._backend.protocol import Group, Outcome
+from keras_gradcb._backend.protocol import Group, Outcome, Runner
+from keras_gradcb._backend.state import Foreign, ModelState
 from keras_gradcb._backend.step import Step
-from keras_gradcb._backend.watcher import Watcher, apply_arguments
+from keras_gradcb._backend.torch_alone import alone
+from keras_gradcb._backend.torch_state import Snapshot
+from keras_gradcb._backend.watcher import Watcher
 
 
-def mark_random_state() -> Callable[[], None]:
-    """Returns a function that rewinds PyTorch's generators, which unseeded dropout draws from."""
-    modules = [torch, torch.cuda] if torch.cuda.is_initialized() else [torch]
-    states = [module.get_rng_state() for module in modules]
+class _Step:
+    """Runs a `train_step` under a watcher."""
 
-    def rewind() -> None:
-        for module, state in zip(modules, states, strict=True):
-            module.set_rng_state(state)
+    def __init__(self, watcher: Watcher, train_step: Callable[[Any], Any]) -> None:
+        self._watcher = watcher
+        self._train_step = train_step
+        self._written_in_place: set[int] = set()
+        self._is_first = True
 
-    return rewind
-
-
-def _run(watcher: Watcher, train_step: Callable[[], Any], batch: Any, controls: Any) -> Outcome:
-    checked, others = watcher.restorable()
-    values = [variable.value for variable in [*checked, *others]]
-    with torch.no_grad():
-        before = [value.clone() for value in values]
-    rewind = mark_random_state() if watcher.plan.rewind_seeds else None
-    step = watcher.begin(
-        controls,
-        lambda: [(v, [old], [new]) for v, old, new in zip(checked, before, values, strict=False)],
-    )
-    notes = LossNotes(watcher.backend, can_nest=False)
-
-    def backward(original: Callable, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        notes.note_objective(loss)
-        return original(loss, *args, **kwargs)
-
-    handlers: dict[seams.Seam, Callable] = {}
-    if watcher.custom_step:
-        handlers[torch.Tensor, "backward"] = backward
-    if watcher.plan.guard or watcher.rehearsal:
-        handlers[torch.nn.functional, "binary_cross_entropy"] = _binary_cross_entropy
-    logs, extra = watcher.run(
-        step,
-        notes,
-        batch,
-        train_step,
-        {"apply": functools.partial(_apply, watcher, step)},
-        handlers,
-    )
-    logs, returned = watcher.take_returned(logs)
-    with torch.no_grad(), np.errstate(all="ignore"):
-        bad = watcher.conclude(step, [logs], returned, late=watcher.custom_step)
-        if bad:
-            for value, old in zip(values, before, strict=True):
-                value.copy_(old)
+    def run(self, batch: Any, controls: np.ndarray | None, keeps_gradients: bool) -> Outcome:
+        watcher = self._watcher
+        if not (watcher.plan.guard or watcher.rehearsal):
+            return self._run(batch, controls, keeps_gradients, None)
+        snapshot = Snapshot(watcher, self._written_in_place, self._is_first)
+        outcome = None
+        try:
+            with snapshot.watching():
+                outcome = self._run(batch, controls, keeps_gradients, snapshot)
+        finally:
+            missed = snapshot.find_missed()
+            if watcher.rehearsal or (outcome and outcome.bad):
+                snapshot.restore()
+        self._is_first = False
+        if outcome.bad:
+            outcome.unrestored = tuple(variable.path for variable in missed)
             # Not every step clears all of these before its next backward pass.
             for variable in watcher.model.trainable_weights:
                 variable.value.grad = None
-            if rewind:
-                rewind()
-    return watcher.unpack(watcher.pack(step, bad, logs, extra), batch)
+        return outcome
+
+    def _run(
+        self, batch: Any, controls: Any, keeps_gradients: bool, snapshot: Snapshot | None
+    ) -> Outcome:
+        watcher = self._watcher
+        step = watcher.begin(controls, snapshot.read if snapshot else list)
+        notes = LossNotes(watcher.backend, can_nest=False)
+
+        def backward(original: Callable, loss: Any, *args: Any, **kwargs: Any) -> Any:
+            notes.note_objective(loss)
+            return original(loss, *args, **kwargs)
+
+        def apply(*args: Any, **kwargs: Any) -> Any:
+            with snapshot.unnoted() if snapshot else contextlib.nullcontext():
+                return _apply(watcher, step, keeps_gradients, *args, **kwargs)
+
+        handlers: dict[seams.Seam, Callable] = {}
+        if watcher.custom_step:
+            handlers[torch.Tensor, "backward"] = backward
+        if snapshot:
+            handlers[torch.nn.functional, "binary_cross_entropy"] = _binary_cross_entropy
+            handlers.update(snapshot.handlers())
+        train_step = functools.partial(self._train_step, batch)
+        logs, extra = watcher.run(step, notes, batch, train_step, {"apply": apply}, handlers)
+        logs, returned = watcher.take_returned(logs)
+        with torch.no_grad(), np.errstate(all="ignore"):
+            bad = watcher.conclude(step, [logs], returned, late=watcher.custom_step)
+        return watcher.unpack(watcher.pack(step, bad, logs, extra), batch)
 
 
 def _binary_cross_entropy(
@@ -79,23 +87,31 @@ def _binary_cross_entropy(
 
 
 def _apply(
-    watcher: Watcher, step: Step, original: Callable, optimizer: Any, *args: Any, **kwargs: Any
+    watcher: Watcher,
+    step: Step,
+    keeps_gradients: bool,
+    original: Callable,
+    optimizer: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    arguments = apply_arguments(optimizer, *args, **kwargs)
-    if arguments is None:
-        return original(optimizer, *args, **kwargs)
-    gradients, variables = arguments
+    call = optimizers.read_apply(optimizer, args, kwargs)
+    gradients, variables = call.gradients, call.variables
+    if call.is_void():
+        return call.make(original, optimizer, gradients)
     if not watcher.rehearsal:
         optimizers.build(optimizer, variables)
     with torch.no_grad(), np.errstate(all="ignore"):
         measured = gradients
-        if watcher.custom_step and step.plan.gradients:
+        is_kept = keeps_gradients and step.plan.gradients
+        # The user's own code may go on to clear or scale them in place.
+        if is_kept and (watcher.custom_step or not optimizers.is_from_keras(optimizer)):
             measured = watcher.backend.detached(gradients)
         verdict = step.examine(optimizer, measured, variables)
         if watcher.rehearsal or not verdict.proceed:
             return None
         gradients = step.clipped(verdict, gradients)
-    return original(optimizer, gradients, variables)
+    return call.make(original, optimizer, gradients)
 
 
 @functools.cache
@@ -104,31 +120,40 @@ def _separate_inductor(custom_step: bool) -> Callable:
     return lambda graph, inputs: torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
 
-def make_step(watcher: Watcher) -> Callable[[Any], Any]:
-    model, keras_function = watcher.model, watcher.model.train_function
-    if model.jit_compile and not model.run_eagerly:
-        return torch.compile(model.train_step, backend=_separate_inductor(watcher.custom_step))
-    return lambda batch: keras_function([batch])
+class TorchRunner(Runner):
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        model, keras_function = watcher.model, watcher.model.train_function
+        self.step = _Step(watcher, lambda batch: keras_function([batch]))
+        if watcher.is_compiled:
+            compiler = _separate_inductor(watcher.custom_step)
+            self.step = _Step(watcher, torch.compile(model.train_step, backend=compiler))
 
 
 class TorchGroup(Group):
-    def __init__(self, watcher: Watcher, train_step: Callable, batches: Iterable[Any]) -> None:
-        self._watcher = watcher
-        self._train_step = train_step
+    def __init__(self, runner: TorchRunner, batches: Iterable[Any]) -> None:
+        self.runner = runner
         self._batches = iter(batches)
 
     def next_batch(self) -> Any:
         return next(self._batches)
 
-    def run(self, batch: Any, controls: np.ndarray | None) -> Outcome:
-        return _run(self._watcher, lambda: self._train_step(batch), batch, controls)
+    def run(self, batch: Any, controls: np.ndarray | None, keeps_gradients: bool) -> Outcome:
+        return self.runner.step.run(batch, controls, keeps_gradients)
 
 
 def make_rehearsal(watcher: Watcher, batch: Any) -> Callable[[Any, np.ndarray], Outcome]:
     model = watcher.model
     spare = internals.spare_loss(model)
-    with internals.shadowed(model, **spare):
-        internals.build_symbolically(model, batch)
+    state = ModelState(model)
+    with contextlib.ExitStack() as stack:
+        # To find shapes Keras may run the model for real, and `fit` is going to do so again.
+        if all(layer.built for layer in state.layers):
+            stack.enter_context(watcher.backend.preserving_generators())
+        buffers = [item for item in state.forward if isinstance(item, Foreign)]
+        with watcher.backend.preserving(buffers), alone(), internals.shadowed(model, **spare):
+            internals.build_symbolically(model, batch)
+    step = _Step(watcher, model.train_step)
 
     def run(batch: Any, controls: np.ndarray) -> Outcome:
         parameters = [variable.value for variable in model.trainable_weights]
@@ -138,9 +163,8 @@ def make_rehearsal(watcher: Watcher, batch: Any) -> Callable[[Any, np.ndarray], 
             for parameter in parameters:
                 parameter.grad = None
             model.train(watcher.training)
-            # Without the DDP wrapper, which would wait for the other processes.
-            with internals.shadowed(model, ddp_model=None, **spare), torch.enable_grad():
-                return _run(watcher, lambda: model.train_step(batch), batch, controls)
+            with alone(), internals.shadowed(model, **spare), torch.enable_grad():
+                return step.run(batch, controls, keeps_gradients=True)
         finally:
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient

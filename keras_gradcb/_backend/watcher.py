@@ -1,5 +1,6 @@
 """Runs a model's real `train_step` while listening at its optimizers."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from keras_gradcb._backend import internals, optimizers, seams
 from keras_gradcb._backend.layout import Layout, OptimizerNames, Site
 from keras_gradcb._backend.losses import LossNotes
 from keras_gradcb._backend.protocol import Backend, Outcome, Tensor
+from keras_gradcb._backend.state import ModelState
 from keras_gradcb._backend.step import StateReader, Step
 from keras_gradcb._records import Measurement, Plan
 
@@ -53,12 +55,23 @@ class Watcher:
     def custom_step(self) -> bool:
         return internals.has_custom_step(self.model)
 
-    def restorable(self) -> tuple[list[Any], list[Any]]:
-        """The variables that a bad batch must not change: those to check, and the others."""
+    def take_over_optimizers(self, earlier: "Watcher") -> None:
+        """Names them ahead of the first step, which could not be clipped otherwise."""
+        held = optimizers.optimizers_of(self.model)
+        used = earlier.optimizer_names.optimizers if self.custom_step else [self.model.optimizer]
+        for optimizer in used:
+            if optimizer in held:
+                self.optimizer_names.index(optimizer)
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self.model.jit_compile and not self.model.run_eagerly)
+
+    def always_written(self, state: ModelState) -> list[Any]:
+        """What every step writes, and the guard takes back after a bad one."""
         if not self.plan.guard:
-            return [], []
-        seeds = internals.seed_state(self.model) if self.plan.rewind_seeds else []
-        return internals.forward_state(self.model), [*internals.metric_state(self.model), *seeds]
+            return []
+        return [*state.forward, *state.metrics, *(state.seeds if self.plan.rewind_seeds else ())]
 
     def begin(self, controls: Tensor, read_state: StateReader = list) -> Step:
         known = self.optimizer_names, self._sites
@@ -112,6 +125,8 @@ class Watcher:
         """Judges a step from each replica's logs. `late`: `apply` may not have seen everything."""
         losses = None
         if late:
+            for notes, entry in zip(step.notes, logs, strict=True):
+                notes.note_logged_losses(entry)
             losses = [
                 n.own_loss(entry if self.custom_step else None)
                 for n, entry in zip(step.notes, logs, strict=True)
@@ -131,7 +146,7 @@ class Watcher:
     def pack(self, step: Step, bad: Any, logs: Any, extra: Any = None) -> dict[str, Any]:
         """The step's outputs. The key names their layout, since traces may differ."""
         state, has_loss, row, gradients = step.outputs(bad)
-        identity = (*(site.identity for site in step.sites), *map(id, state), has_loss)
+        identity = (*(site.identity for site in step.sites), *(v.path for v in state), has_loss)
         key = self._keys.setdefault(identity, f"layout_{len(self._keys)}")
         if key not in self._layouts:
             self._layouts[key] = Layout(self.model, step.sites, state, has_loss)
@@ -153,7 +168,10 @@ class Watcher:
 
     def measure(self, outcome: Outcome) -> Measurement:
         values = outcome.row.tolist()
-        return outcome.layout.measurement(values, list(outcome.gradients), self.optimizer_names)
+        result = outcome.layout.measurement(values, list(outcome.gradients), self.optimizer_names)
+        if result.fault is not None and outcome.unrestored:
+            result.fault = dataclasses.replace(result.fault, unrestored=outcome.unrestored)
+        return result
 
     def _count_rows(self, batch: Any) -> Any:
         plain = isinstance(batch, list | tuple) and hasattr(batch[0], "shape")
@@ -209,18 +227,6 @@ def check_shapes(gradients: Sequence[Tensor], variables: Sequence[Any], rule: st
                 f"{rule} Received: a gradient of shape {tuple(shape)} for "
                 f"'{getattr(variable, 'path', 'a variable')}' of shape {tuple(variable.shape)}"
             )
-
-
-def apply_arguments(
-    optimizer: Any, grads: Any, trainable_variables: Any = None
-) -> tuple[list[Tensor], list[Any]] | None:
-    """The arguments of an `apply`, or `None` if Keras will ignore or refuse them by itself."""
-    gradients = list(grads)
-    given = trainable_variables is not None
-    variables = list(trainable_variables if given else optimizers.own_variables(optimizer))
-    if len(gradients) != len(variables) or all(gradient is None for gradient in gradients):
-        return None
-    return gradients, variables
 
 
 def _inference_handlers(model: Any) -> seams.Handlers:

@@ -16,7 +16,7 @@ from keras_gradcb._diagnosis.flow import Flow, Node
 from keras_gradcb._diagnosis.readings import FlowProbe, activation_of, rms
 from keras_gradcb._diagnosis.records import LayerRecord
 from keras_gradcb._diagnosis.wiring import Wiring
-from keras_gradcb._trace import Call, Trace, float_arrays, is_opaque, trace_step
+from keras_gradcb._trace import Call, Trace, anchor_among, float_arrays, is_opaque, trace_step
 
 # A row with a loss above this is not fitted, under cross-entropy or squared error alike.
 _UNFITTED_LOSS = 0.1
@@ -54,7 +54,7 @@ def _first_trace(model: keras.Model, batch: Any) -> tuple[Trace, keras.Variable 
         # TensorFlow and PyTorch refuse a step with no gradient at all, which deserves a verdict.
         if not any(words in str(error) for words in _NO_GRADIENT_AT_ALL):
             raise
-    anchor = model.trainable_weights[-1]
+    anchor = anchor_among(model.trainable_weights)
     trace = trace_step(model, batch, FlowProbe(reconnect=False, loss_anchor=anchor))
     return dataclasses.replace(trace, norms={}), anchor
 

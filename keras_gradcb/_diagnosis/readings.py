@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_gradcb._trace import Port, Probe, depend_on
+from keras_gradcb._trace import Port, Probe, anchor_among, depend_on
 
 _SAMPLE_SIZE = 256
 RELUS = ("relu", "relu6")
@@ -143,14 +143,14 @@ class FlowProbe(Probe):
     def prepare(self, port: Port, tensor: Any) -> Any:
         if not (self._reconnect if port.is_output else _is_sequence(port)):
             return tensor
-        weights = getattr(port.call.operation, "trainable_weights", None)
+        anchor = anchor_among(getattr(port.call.operation, "trainable_weights", ()))
         if not port.is_output:
-            return depend_on(tensor, weights[-1]) if weights else tensor
-        self._anchor = weights[-1] if weights else self._anchor
-        return tensor if self._anchor is None else depend_on(tensor, self._anchor)
+            return depend_on(tensor, anchor)
+        self._anchor = self._anchor if anchor is None else anchor
+        return depend_on(tensor, self._anchor)
 
     def prepare_loss(self, loss: Any) -> Any:
-        return loss if self._loss_anchor is None else depend_on(loss, self._loss_anchor)
+        return depend_on(loss, self._loss_anchor)
 
     def read_value(self, port: Port, value: np.ndarray) -> Output | None:
         if value.size == 0:

@@ -10,6 +10,9 @@ from keras import ops
 from keras_gradcb._backend.taps import taps
 from keras_gradcb._trace import Port, Probe
 
+_LOWEST_BFLOAT16 = -(2 - 2**-7) * 2.0**127
+_LOWEST = [_LOWEST_BFLOAT16, *(float(np.finfo(t).min) for t in ("float16", "float32", "float64"))]
+
 
 class Damage(NamedTuple):
     """The non-finite part of an array."""
@@ -36,6 +39,7 @@ def rows_of(masks: Iterable[np.ndarray], batch_size: int | None) -> tuple[int, .
 class Reading(NamedTuple):
     damage: Damage | None
     clock: int  # How many ops had given a non-finite result by then.
+    is_lowest: bool = False  # Whether it holds its type's lowest number.
 
 
 class _OpEvent(NamedTuple):
@@ -67,7 +71,8 @@ class DamageProbe(Probe):
         return ops.where(ops.equal(tensor, -np.inf), low, tensor)
 
     def read_value(self, port: Port, value: np.ndarray) -> Reading:
-        return Reading(find_damage([value], self._batch_size), len(self.events))
+        is_lowest = port.is_output and bool(np.isin(value.min(initial=0), _LOWEST))
+        return Reading(find_damage([value], self._batch_size), len(self.events), is_lowest)
 
     def read_gradient(self, port: Port, gradient: np.ndarray) -> Reading:
         return self.read_value(port, gradient)

@@ -63,6 +63,10 @@ def _bad(reading: Reading | None) -> bool:
     return reading is not None and reading.damage is not None
 
 
+def _holds_nan(port: Port) -> bool:
+    return _bad(port.value) and port.value.damage.kind == "NaN"
+
+
 def _gave(damage: Damage | None) -> str:
     return f"gave {damage.kind}" if damage else "gave NaN or Inf"
 
@@ -87,7 +91,9 @@ class _Search:
         self._batch_size = next((shape[0] for shape in shapes if len(shape)), None)
         self._probe = DamageProbe(self._batch_size, soften)
         self.trace: Trace = trace_step(model, batch, self._probe)
-        self.loss_is_finite = bool(np.isfinite(self.trace.loss or 0.0))
+        # A step may show no loss at all. Then a NaN among its networks' outputs stands for one.
+        hidden = self.trace.loss is None and any(map(_holds_nan, self._top_outputs()))
+        self.loss_is_finite = self.trace.loss_is_finite and not hidden
         self._order = {port: index for index, port in enumerate(self.trace.ports)}
 
     def met_minus_infinity(self) -> bool:
@@ -107,13 +113,26 @@ class _Search:
 
     def origin(self) -> Origin:
         found = self._from_gradients() if self.loss_is_finite else self._from_loss()
+        if found.phase not in ("inputs", "targets") and (pooled := self._pooled_nan()):
+            found = self._follow_forward(pooled)
         if found.phase in ("inputs", "targets"):
             return found
         return self.bad_labels() or self._bad_weights() or found
 
+    def _pooled_nan(self) -> Port | None:
+        """A NaN that went on as a huge number: the maximum of only NaN may be the lowest float."""
+        for call in self.trace.calls:
+            if any(port.value and port.value.is_lowest for port in call.outputs):
+                inner = [port for child in call.children for port in child.outputs]
+                if port := next(filter(_holds_nan, [*call.inputs, *inner]), None):
+                    return port
+        return None
+
+    def _top_outputs(self) -> list[Port]:
+        return [port for call in self.trace.calls if call.parent is None for port in call.outputs]
+
     def _from_loss(self) -> Origin:
-        tops = [call for call in self.trace.calls if call.parent is None]
-        outputs = [port for call in tops for port in call.outputs if _bad(port.value)]
+        outputs = [port for port in self._top_outputs() if _bad(port.value)]
         if outputs:
             return self._follow_forward(outputs[-1])
         for call, added in self.trace.added_losses:

@@ -97,13 +97,14 @@ class _Tally:
         """Returns whether the batch counts in the statistics."""
         for name, variable in result.variables.items():
             if name not in self._variables:
+                _refuse_complex(name, variable)
                 self._variables[name] = variable
                 self._norms[name] = array.array("d", [0.0]) * self.batches
         for name, norms in self._norms.items():
             norms.append(result.norms.get(name, 0.0))
         self._global_norms.append(result.global_norm)
         self._rows.append(result.rows)
-        finite = math.isfinite(result.global_norm) and math.isfinite(result.loss or 0.0)
+        finite = math.isfinite(result.global_norm) and result.loss_is_finite
         if not finite:
             self._nonfinite.append(self.batches)
         elif result.gradients:
@@ -135,4 +136,12 @@ class _Tally:
             _magnitudes=totals.magnitudes,
             _variables=self._variables,
             _samples=sum(self._rows),
+        )
+
+
+def _refuse_complex(name: str, variable: Any) -> None:
+    if "complex" in str(variable.dtype):
+        raise TypeError(
+            "A survey ranks gradients by value for clipping, so it needs real weights. For the "
+            f"norms, pass `GradientHistory` to `fit`. Received: '{name}' of type {variable.dtype}"
         )

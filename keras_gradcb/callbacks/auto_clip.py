@@ -3,6 +3,7 @@
 import bisect
 import collections
 import math
+from collections.abc import Sequence
 
 from keras_gradcb import _arguments
 from keras_gradcb._records import Measurement, Plan, Wants
@@ -78,7 +79,11 @@ class GradientAutoClip(GradientCallback):
     def _wants(self, step: int, first_in_epoch: bool) -> Wants:
         return super()._wants(step, first_in_epoch) | Wants.THRESHOLDS
 
-    def _thresholds(self) -> dict[str, float]:
+    def _thresholds(self, optimizer_names: Sequence[str]) -> dict[str, float]:
+        # After a `compile` in mid-fit, the new optimizer takes the old one's place in the log.
+        for name in self._windows.keys() - set(optimizer_names):
+            del self._windows[name]
+            self._limits.pop(name, None)
         return self._limits
 
     def _observe(self, measurement: Measurement) -> None:

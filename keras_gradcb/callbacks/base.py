@@ -129,7 +129,8 @@ class GradientCallback(keras.callbacks.Callback, Member):
             return
         m = measurement
         arrays = None
-        if self.gradient_freq and m.step % self.gradient_freq == 0:
+        # A step that ran before `gradient_freq` was set has kept no gradients.
+        if m.gradients and self.gradient_freq and m.step % self.gradient_freq == 0:
             arrays = {name: np.array(backend().to_numpy(m.gradients[name])) for name in m.norms}
         # Copies, so that one callback cannot change what the next one sees.
         self.on_gradients(

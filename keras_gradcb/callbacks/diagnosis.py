@@ -79,7 +79,7 @@ class GradientDiagnosis(GradientCallback):
         super().on_train_end(logs)
 
     def _diagnose(self, when: str) -> None:
-        if self._batch is None:
+        if self._batch is None or self._is_frozen():
             return
         self.diagnosis = diagnose_batch(self.model, self._batch)
         self._is_current = True
@@ -87,6 +87,10 @@ class GradientDiagnosis(GradientCallback):
         self._announced.update(map(_identity, new))
         if new and self.verbose:
             self._say("\n".join([f"GradientDiagnosis, {when}:", *map(describe, new)]))
+
+    def _is_frozen(self) -> bool:
+        # A model that is not built yet has no weights at all.
+        return bool(self.model.built or self.model.weights) and not self.model.trainable_weights
 
 
 def _identity(finding: Finding) -> tuple[str, str, str | None]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_gradcb import _arguments, _figures
-from keras_gradcb._names import Selection
+from keras_gradcb._names import Chosen, Selection
 from keras_gradcb._records import Measurement
 from keras_gradcb._run import LOGS
 from keras_gradcb.callbacks.base import GradientCallback
@@ -32,6 +32,7 @@ class GradientHistory(GradientCallback):
     """
 
     _turn = LOGS
+    _transient = (*GradientCallback._transient, "_chosen")
 
     def __init__(self, update_freq: int = 1, *, variables: Any = None) -> None:
         super().__init__()
@@ -85,14 +86,14 @@ class GradientHistory(GradientCallback):
         self._steps = array.array("q")
         self._global_norms = array.array("d")
         self._norms: dict[str, array.array] = {}
+        self._chosen = Chosen(self._selection)
 
     def _observe(self, measurement: Measurement) -> None:
         if not measurement.completes_step:
             return
-        if not self._norms:
-            self._norms = {
-                name: array.array("d") for name in self._selection.pick(measurement.variables)
-            }
+        for name in self._chosen.among(measurement.variables):
+            if name not in self._norms:
+                self._norms[name] = array.array("d", [math.nan]) * len(self._steps)
         if measurement.step % self.update_freq == 0:
             self._steps.append(measurement.step)
             self._global_norms.append(measurement.global_norm)

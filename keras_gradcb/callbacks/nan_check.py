@@ -104,8 +104,8 @@ class GradientNaNCheck(GradientCallback):
             )
         if len(self.skipped_steps) == 1 and backend().is_first_process():
             warnings.warn(
-                f"Step {measurement.step} is skipped: {_symptoms(fault)}. {_consequence(fault)} "
-                "Further skips are counted in `skipped_steps`.",
+                f"Step {measurement.step} is skipped: {_symptoms(fault)}. "
+                f"{self._consequence(fault)} Further skips are counted in `skipped_steps`.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -132,19 +132,38 @@ class GradientNaNCheck(GradientCallback):
         origin, reason = self._locate(measurement.data, fault)
         symptoms = _symptoms(fault)
         if origin is None:
-            text = f"{symptoms}. {_consequence(fault)}\nThe origin is unknown: {reason}."
+            text = f"{symptoms}. {self._consequence(fault)}\nThe origin is unknown: {reason}."
         else:
-            text = f"{origin}. {_consequence(fault)}\nAs a result, {symptoms}."
-        variables = [*fault.nonfinite, *fault.too_large, *fault.state]
+            text = f"{origin}. {self._consequence(fault)}\nAs a result, {symptoms}."
+        variables = list(dict.fromkeys([*fault.nonfinite, *fault.too_large, *fault.state]))
         message = f"{preface}Step {measurement.step}: {text}"
         return NonFiniteGradientError(message, measurement.step, variables, origin)
+
+    def _consequence(self, fault: Fault) -> str:
+        if self._in_monitor:
+            return "What the forward pass wrote, such as batch-norm statistics, is not taken back."
+        if fault.weights_written:
+            return (
+                "This `train_step` writes the weights in a way that cannot be seen, so its update "
+                "could not be withheld. Use `assign` or a Keras optimizer to keep the model whole."
+            )
+        changes = []
+        if fault.standing_optimizers:
+            names = listed(fault.standing_optimizers)
+            changes.append(f"The update that {names} made earlier in the step stands.")
+        if fault.unrestored:
+            changes.append(
+                f"The step wrote {listed(fault.unrestored)} in place for the first time, which "
+                "could not be taken back."
+            )
+        return " ".join([*changes, f"No {'other ' if changes else ''}weight was changed."])
 
     def _locate(self, batch: Any, fault: Fault) -> tuple[Origin | None, str]:
         if batch is None:
             return None, "the batch is not at hand, so pass it to `locate_nonfinite` yourself"
         if not (fault.nonfinite or fault.loss):
             return None, "the loss and gradients are finite, so look for huge inputs or targets"
-        if fault.weights_written:
+        if fault.weights_written or fault.unrestored:
             return None, "the step has overwritten the weights that a replay needs"
         if backend().count_processes() > 1 and backend().is_stateless:
             return None, "one process cannot replay a batch that is spread over several"
@@ -166,19 +185,5 @@ def _symptoms(fault: Fault) -> str:
     if fault.too_large:
         found.append(f"the gradient's square overflows for {listed(fault.too_large)}")
     if fault.state:
-        found.append(f"the forward pass left NaN or Inf in {listed(fault.state)}")
+        found.append(f"the step wrote NaN or Inf to {listed(fault.state)}")
     return "; ".join(found)
-
-
-def _consequence(fault: Fault) -> str:
-    if fault.weights_written:
-        return (
-            "This `train_step` writes the weights itself, so its update could not be withheld. "
-            "Apply the gradients with a Keras optimizer to keep the model whole."
-        )
-    if fault.standing_optimizers:
-        return (
-            f"The update that {listed(fault.standing_optimizers)} made earlier in the step "
-            "stands. No other weight was changed."
-        )
-    return "No weight was changed."

@@ -118,7 +118,7 @@ class GradientNormStopping(GradientCallback):
 
     def _end_epoch(self) -> None:
         norms = [
-            float(np.linalg.norm(backend().to_numpy(total).astype(np.float64)))
+            float(np.linalg.norm(np.abs(backend().to_numpy(total)).astype(np.float64)))
             / self._samples[name]
             for name, total in self._totals.items()
         ]

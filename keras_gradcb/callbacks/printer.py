@@ -8,7 +8,7 @@ import numpy as np
 from keras_gradcb import _arguments
 from keras_gradcb._backend import backend
 from keras_gradcb._figures import shortened
-from keras_gradcb._names import Selection
+from keras_gradcb._names import Chosen, Selection
 from keras_gradcb._records import Measurement, Plan, Wants
 from keras_gradcb.callbacks.base import GradientCallback
 
@@ -34,7 +34,7 @@ class GradientPrinter(GradientCallback):
     """
 
     _latest: Measurement | None = None
-    _transient = (*GradientCallback._transient, "_latest")
+    _transient = (*GradientCallback._transient, "_latest", "_chosen")
 
     def __init__(
         self, update_freq: int | str = "epoch", *, variables: Any = None, values: bool = False
@@ -49,7 +49,7 @@ class GradientPrinter(GradientCallback):
         return super()._plan() | Plan(gradients=self.values)
 
     def _start(self) -> None:
-        self._chosen: list[str] = []
+        self._chosen = Chosen(self._selection)
         self._latest = None
 
     def _wants(self, step: int, first_in_epoch: bool) -> Wants:
@@ -61,7 +61,7 @@ class GradientPrinter(GradientCallback):
     def _observe(self, measurement: Measurement) -> None:
         if not measurement.completes_step:
             return
-        self._chosen = self._chosen or self._selection.pick(measurement.variables)
+        self._chosen.among(measurement.variables)  # A wrong choice fails at the first step.
         if isinstance(self.update_freq, str):
             self._latest = measurement
         elif measurement.step % self.update_freq == 0:
@@ -73,7 +73,7 @@ class GradientPrinter(GradientCallback):
         self._latest = None
 
     def _print(self, m: Measurement) -> None:
-        names = [name for name in self._chosen if name in m.norms or name in m.missing]
+        names = [n for n in self._chosen.among(m.variables) if n in m.norms or n in m.missing]
         shown = names if self._shows_all else _most_telling(names, m)
         rows = [("name", "shape", "norm", "flags")]
         for name in shown:

@@ -1,6 +1,5 @@
 """Gradient curves and histograms for TensorBoard."""
 
-import math
 import os
 from typing import Any
 
@@ -10,7 +9,7 @@ from keras_gradcb import _arguments
 from keras_gradcb._backend import backend
 from keras_gradcb._events import EventLog
 from keras_gradcb._histograms import Values
-from keras_gradcb._names import Selection
+from keras_gradcb._names import Chosen, Selection
 from keras_gradcb._records import Measurement, Plan, Wants
 from keras_gradcb._run import LOGS
 from keras_gradcb.callbacks.base import GradientCallback
@@ -44,7 +43,7 @@ class GradientTensorBoard(GradientCallback):
 
     _turn = LOGS
     _log: EventLog | None = None
-    _transient = (*GradientCallback._transient, "_log")
+    _transient = (*GradientCallback._transient, "_log", "_chosen")
 
     def __init__(
         self,
@@ -80,7 +79,7 @@ class GradientTensorBoard(GradientCallback):
 
     def _start(self) -> None:
         self._close()
-        self._chosen: list[str] | None = None
+        self._chosen = Chosen(self._selection)
         self._steps = self._histograms = 0
         self._last_histogram: int | None = None
         if backend().is_first_process():
@@ -118,8 +117,7 @@ class GradientTensorBoard(GradientCallback):
             scalars["gradients/nonfinite"] = len(nonfinite)
         histograms: dict[str, np.ndarray] = {}
         if m.completes_step:
-            if self._chosen is None:
-                self._chosen = self._selection.pick(m.variables)
+            chosen = self._chosen.among(m.variables)
             scalars["gradients/global_norm"] = m.global_norm
             scalars["gradients/summed_norm"] = m.summed_norm
             if m.loss_scale is not None:
@@ -129,7 +127,7 @@ class GradientTensorBoard(GradientCallback):
             )
             self._steps += 1
             if with_histograms or m.step % self.update_freq == 0:
-                names = [name for name in self._chosen if name in m.norms]
+                names = [name for name in chosen if name in m.norms]
                 scalars.update({f"gradient_norm/{name}": m.norms[name] for name in names})
             if with_histograms:
                 self._histograms += 1
@@ -142,7 +140,7 @@ class GradientTensorBoard(GradientCallback):
         if measurement.step != self._last_histogram:
             return
         scalars, histograms = {}, {}
-        for name in self._chosen or ():
+        for name in self._chosen.among(measurement.variables):
             weight = Values(backend().as_gradient(measurement.variables[name]))
             if self.write_weights and (histogram := weight.histogram()):
                 histograms[f"weight_histogram/{name}"] = histogram.buckets()
@@ -165,10 +163,9 @@ class GradientTensorBoard(GradientCallback):
 def _describe_gradient(
     name: str, gradient: Any, scalars: dict[str, float], histograms: dict[str, np.ndarray]
 ) -> None:
-    gradient = backend().dense(gradient)
     values = Values(gradient)
     magnitudes, zeros = values.log10_histogram()
-    scalars[f"gradient_zeros/{name}"] = zeros / max(math.prod(gradient.shape), 1)
+    scalars[f"gradient_zeros/{name}"] = zeros / max(values.size, 1)
     for tag, histogram in (
         ("gradient_histogram", values.histogram()),
         ("gradient_log10", magnitudes),

@@ -1,0 +1,74 @@
+"""What `fit` logs for batches that the NaN check took back."""
+
+import math
+from typing import Any
+
+from keras_gradcb._backend import backend
+from keras_gradcb._stand_ins import StandIn
+
+
+class FitLogs:
+    """A metric that has seen no batch reads 0, which a callback would take for a perfect loss."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._latest: Any = None
+        self._bad: Any = None  # The last batch's own logs, if it was taken back.
+        self._kept_in_fit = self._kept_in_epoch = False
+        self._stand_in: StandIn | None = None
+
+    def note(self, logs: Any, last_is_bad: bool, any_is_good: bool) -> None:
+        """Takes the logs of the last of some batches."""
+        if any_is_good:
+            self._kept_in_fit = self._kept_in_epoch = True
+        if last_is_bad and isinstance(logs, dict):
+            self._bad = logs
+        else:
+            self._latest, self._bad = logs, None
+
+    def for_batch(self) -> Any:
+        """What `train_function` returns."""
+        self._remove_stand_in()
+        if self._bad is None:
+            return self._latest
+        blank = dict.fromkeys(self._bad, math.nan)
+        if self._model.stop_training and not self._kept_in_fit:
+            self._latest = blank
+        elif self._kept_in_epoch or not self._kept_in_fit:
+            # Not NaN, which would set off `TerminateOnNaN` and spoil the progress bar's means.
+            self._latest = self._from_metrics()
+        if not self._kept_in_epoch:
+            self._replace_epoch_logs(blank)
+        return self._latest
+
+    def end_epoch(self) -> None:
+        self._kept_in_epoch = False
+        self._remove_stand_in()
+
+    def _from_metrics(self) -> dict[str, Any]:
+        backend().sync(self._model)
+        current = dict(self._latest or {})
+        for metric in self._model.metrics:
+            if metric.variables:
+                result = metric.result()
+                current.update(result if isinstance(result, dict) else {metric.name: result})
+        return {key: current[key] for key in self._bad if key in current}
+
+    def _replace_epoch_logs(self, replacement: dict[str, float]) -> None:
+        """Acts where `fit` makes them, so that every callback gets them, whatever its place."""
+        returned = self._latest
+
+        def epoch_logs(logs: Any) -> Any:
+            if logs is returned:
+                return replacement
+            # This is an `evaluate`, which may come before the epoch's end.
+            if self._stand_in is stand_in:
+                self._replace_epoch_logs(replacement)
+            return stand_in.original(logs)
+
+        stand_in = self._stand_in = StandIn(self._model, "_get_metrics_result_or_logs", epoch_logs)
+
+    def _remove_stand_in(self) -> None:
+        if self._stand_in is not None:
+            self._stand_in.remove()
+            self._stand_in = None
