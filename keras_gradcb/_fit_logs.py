@@ -12,34 +12,32 @@ class FitLogs:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._latest: Any = None
+        self._latest: Any = None  # The last good batch's.
         self._bad: Any = None  # The last batch's own logs, if it was taken back.
-        self._kept_in_fit = self._kept_in_epoch = False
+        self._kept_in_epoch = False
         self._stand_in: StandIn | None = None
 
     def note(self, logs: Any, last_is_bad: bool, any_is_good: bool) -> None:
         """Takes the logs of the last of some batches."""
-        if any_is_good:
-            self._kept_in_fit = self._kept_in_epoch = True
+        self._kept_in_epoch |= any_is_good
         if last_is_bad and isinstance(logs, dict):
             self._bad = logs
+            if any_is_good:  # A compiled loop shows the logs of its last batch only.
+                self._latest = self._from_metrics()
         else:
             self._latest, self._bad = logs, None
 
     def for_batch(self) -> Any:
         """What `train_function` returns."""
         self._remove_stand_in()
-        if self._bad is None:
-            return self._latest
-        blank = dict.fromkeys(self._bad, math.nan)
-        if self._model.stop_training and not self._kept_in_fit:
-            self._latest = blank
-        elif self._kept_in_epoch or not self._kept_in_fit:
-            # Not NaN, which would set off `TerminateOnNaN` and spoil the progress bar's means.
-            self._latest = self._from_metrics()
-        if not self._kept_in_epoch:
-            self._replace_epoch_logs(blank)
-        return self._latest
+        logs = self._latest
+        if self._bad is not None and not self._kept_in_epoch:
+            blank = dict.fromkeys(self._bad, math.nan)
+            if logs is None:
+                # If the fit goes on, NaN would set off `TerminateOnNaN` and spoil the progress bar.
+                logs = blank if self._model.stop_training else self._from_metrics()
+            self._replace_epoch_logs(logs, blank)
+        return logs
 
     def end_epoch(self) -> None:
         self._kept_in_epoch = False
@@ -54,16 +52,15 @@ class FitLogs:
                 current.update(result if isinstance(result, dict) else {metric.name: result})
         return {key: current[key] for key in self._bad if key in current}
 
-    def _replace_epoch_logs(self, replacement: dict[str, float]) -> None:
+    def _replace_epoch_logs(self, returned: Any, replacement: dict[str, float]) -> None:
         """Acts where `fit` makes them, so that every callback gets them, whatever its place."""
-        returned = self._latest
 
         def epoch_logs(logs: Any) -> Any:
             if logs is returned:
                 return replacement
             # This is an `evaluate`, which may come before the epoch's end.
             if self._stand_in is stand_in:
-                self._replace_epoch_logs(replacement)
+                self._replace_epoch_logs(returned, replacement)
             return stand_in.original(logs)
 
         stand_in = self._stand_in = StandIn(self._model, "_get_metrics_result_or_logs", epoch_logs)

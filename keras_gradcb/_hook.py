@@ -111,7 +111,10 @@ class Hook:
         backend().sync(model)
         model.make_train_function()
         if self._keras_function is None:
-            self.run.resume_counting(optimizers.optimizers_of(model))
+            held = optimizers.optimizers_of(model)
+            # Keras' own step uses only the compiled one. Any other is a callback's.
+            is_custom = internals.has_custom_step(model)
+            self.run.resume_counting(o for o in held if is_custom or o is model.optimizer)
         self._keras_function = model.train_function
         self._instrument()
 

@@ -90,3 +90,20 @@ def test_an_epoch_that_only_accumulates_keeps_its_loss():
         return values(fit(model, x, y, *callbacks, batch_size=1, epochs=2).history["loss"])
 
     assert_same(losses(gradcb.GradientNaNCheck()), losses())
+
+
+def test_a_skipped_batch_repeats_the_logs_before_it():
+    losses = []
+    watch = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: losses.append(logs["loss"])
+    )
+    x, y = data(3)
+    fit(dense_model(cls=Applies), poisoned(x, 1), y, gradcb.GradientNaNCheck("skip"), watch)
+    assert losses[0] == losses[1] != losses[2]
+
+
+@pytest.mark.parametrize("batch", [0, 1])
+def test_a_stop_says_when_keras_may_take_it_for_the_best(batch, capsys):
+    x, y = data(2)
+    fit(dense_model(), poisoned(x, batch), y, gradcb.GradientNaNCheck("stop"))
+    assert ("any first epoch as the best" in capsys.readouterr().out) == (batch == 0)

@@ -1,6 +1,7 @@
 """Whatever a step writes, a bad batch and a dry run leave it as it was."""
 
 import keras
+import numpy as np
 import pytest
 from custom_steps import Applies, apply, gradients_of
 from helpers import (
@@ -180,6 +181,9 @@ def test_tf_variables_on_the_model_and_its_layers(mode):
         return state(model) + values([model.counts["steps"], model.get_layer("a").total])
 
     check_restored(lambda: dense_model(cls=Counts, **mode), read)
+    with pytest.raises(gradcb.NonFiniteGradientError, match="wrote NaN or Inf to 'a/total'.$"):
+        model = dense_model(cls=Counts, **mode)
+        fit(model, poisoned(data()[0], 0), data()[1], gradcb.GradientNaNCheck())
 
 
 @on_tensorflow
@@ -316,3 +320,14 @@ def test_only_a_step_that_writes_weights_copies_them(cls, monkeypatch):
     monkeypatch.setattr(owner, name, counting)
     fit(model, *data(), gradcb.GradientNaNCheck())
     assert any(copies) == (cls is SharpnessAware)
+
+
+def test_a_monitor_does_not_claim_what_it_cannot_take_back():
+    model = dense_model()
+    pairs = [(ops.full(weight.shape, np.nan), weight) for weight in model.weights]
+    with (
+        pytest.raises(gradcb.NonFiniteGradientError, match="is not taken back") as caught,
+        gradcb.GradientMonitor(model, gradcb.GradientNaNCheck()) as monitor,
+    ):
+        monitor.update(pairs)
+    assert "No weight was changed" not in str(caught.value)

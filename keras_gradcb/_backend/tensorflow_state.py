@@ -21,6 +21,8 @@ _WRITERS = [n for n in vars(tf.Variable) if n.startswith(("assign", "scatter_", 
 
 def foreign_state(layer: Any) -> Iterator[Foreign]:
     for name, item in internals.attributes(layer, (tf.Variable, tf.Module, tf.random.Generator)):
+        if name.startswith("_self_"):  # TensorFlow's own index of the attributes.
+            continue
         path = f"{layer.path or layer.name}/{name}"
         if isinstance(item, tf.random.Generator):
             yield Foreign("seeds", path, item.state)

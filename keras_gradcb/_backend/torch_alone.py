@@ -1,7 +1,7 @@
 """Lets one of several PyTorch processes run a step alone. The others may not be waiting for it."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -13,10 +13,18 @@ from keras_gradcb._backend import backend, seams
 _COLLECTIVES = ("all", "_all", "reduce", "_reduce", "gather", "scatter", "send", "recv")
 
 
-def alone() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
     """Answers this thread's collectives as if every process held the same batch."""
     if backend().count_processes() == 1:
-        return contextlib.nullcontext()
+        yield
+        return
+    # On an accelerator the backward pass would run in another thread, and it may hold collectives.
+    with seams.intercept(_handlers()), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+def _handlers() -> seams.Handlers:
     group = distributed.ProcessGroup
     names = [name for name in vars(group) if name.startswith(_COLLECTIVES)]
     answers = {
@@ -26,9 +34,7 @@ def alone() -> contextlib.AbstractContextManager[None]:
         **dict.fromkeys(["barrier", "broadcast"], lambda *_, **__: _Done()),
     }
     handlers = {(group, name): answer for name, answer in answers.items() if name in vars(group)}
-    return seams.intercept(
-        {**handlers, (torch.nn.parallel.DistributedDataParallel, "forward"): _unwrapped}
-    )
+    return {**handlers, (torch.nn.parallel.DistributedDataParallel, "forward"): _unwrapped}
 
 
 class _Done:

@@ -41,8 +41,11 @@ class GradientNaNCheck(GradientCallback):
     """Withholds any step that is not finite, before it reaches the model.
 
     A step is bad when a gradient or the loss is not finite, a gradient's square overflows, or
-    the forward pass left non-finite state. It then changes no weight, optimizer slot, moving
+    the step wrote NaN or Inf to the model. It then changes no weight, optimizer slot, moving
     statistic or metric. An overflow that a dynamic loss scaler can still answer is not bad.
+
+    An epoch whose batches were all bad logs NaN for its training loss and metrics. Keras'
+    `ModelCheckpoint` and `EarlyStopping` take any first epoch as the best, even such a one.
 
     Args:
         action: `"raise"` a `NonFiniteGradientError`, `"stop"` the fit with the same message, or
@@ -90,6 +93,11 @@ class GradientNaNCheck(GradientCallback):
             self.stopped_step = measurement.step
             self._run.stop()
             self._say(f"GradientNaNCheck stopped training. {self._error(measurement)}")
+            if measurement.batch == 0 and not self._any_applied:
+                self._say(
+                    "This epoch trained nothing, and logs NaN. Keras' `ModelCheckpoint` takes any "
+                    "first epoch as the best, even this one."
+                )
         else:
             self._skip(measurement, measurement.fault)
 
