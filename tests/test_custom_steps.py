@@ -350,17 +350,16 @@ def test_the_message_is_true_when_one_of_several_updates_is_bad(cls, bad_update)
 @only_on("tensorflow", lacks="model that is built by its step alone")
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_dry_run_does_not_call_a_model_that_its_step_never_calls():
-    class Holder(Applies):
+    class Holder(keras.Model):
         def __init__(self):
             super().__init__()
             self.inner = keras.layers.Dense(1, kernel_initializer="zeros")
 
-        def error(self, x, y):
-            return keras.ops.mean((self.inner(x) - y) ** 2)
-
-        def step(self, x, y):
-            self.inner(x)  # Builds it.
-            return super().step(x, y)
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self.inner(batch[0]) - batch[1]) ** 2)
+            self.optimizer.apply(tape.gradient(loss, self.inner.weights), self.inner.weights)
+            return {"loss": loss}
 
     model, (x, y) = Holder(), data()
     model.compile("sgd")
