@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from keras_gradcb._backend import jax_steps
+from keras_gradcb._backend import jax_runner, jax_steps
 from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Runner, Tensor
 from keras_gradcb._backend.watcher import Watcher
 
@@ -87,15 +87,15 @@ class JaxBackend(Backend):
         return jnp.concatenate([jnp.asarray(p, dtype).reshape(-1) for p in parts or [()]])
 
     def make_runner(self, watcher: Watcher) -> Runner:
-        return jax_steps.JaxRunner(watcher)
+        return jax_runner.JaxRunner(watcher)
 
     def open_group(self, runner: Any, *args: Any) -> Group:
-        return jax_steps.JaxGroup(runner, *args)
+        return jax_runner.JaxGroup(runner, *args)
 
     def make_rehearsal(
         self, watcher: Watcher, batch: Any, compiled: bool
     ) -> Callable[[Any, np.ndarray], Outcome]:
-        return jax_steps.make_rehearsal(watcher, batch, compiled)
+        return jax_runner.make_rehearsal(watcher, batch, compiled)
 
     def batches(self, adapter: Any) -> Iterable[Any]:
         return (jax.tree.map(jax.device_put, batch) for batch in adapter.get_jax_iterator())
@@ -116,7 +116,7 @@ class JaxBackend(Backend):
             return here is not self.scope()
 
     def sync(self, model: Any) -> None:
-        jax_steps.sync(model)
+        jax_runner.sync(model)
 
     def copy(self, variable: Any) -> Tensor:
         # The next step takes over the variable's own buffer.
