@@ -32,6 +32,7 @@ bench: .venv/ready
 	set -e; for backend in $(BACKENDS); do for script in speed scale survey diagnosis_time; do \
 		KERAS_BACKEND=$$backend .venv/bin/python benchmarks/$$script.py; \
 	done; done
+	KERAS_BACKEND=jax .venv/bin/python benchmarks/slow_data.py
 
 .venv-demo/ready: setup.cfg
 	$(PYTHON) -m venv .venv-demo
