@@ -35,7 +35,7 @@ class FitLogs:
             blank = dict.fromkeys(self._bad, math.nan)
             if logs is None:
                 # If the fit goes on, NaN would set off `TerminateOnNaN` and spoil the progress bar.
-                logs = blank if self._model.stop_training else self._from_metrics()
+                logs = blank if self._model.stop_training else dict.fromkeys(blank, 0.0)
             self._replace_epoch_logs(logs, blank)
         return logs
 
@@ -47,10 +47,11 @@ class FitLogs:
         backend().sync(self._model)
         current = dict(self._latest or {})
         for metric in self._model.metrics:
-            if metric.variables:
+            # A custom step may log a "loss" of its own, and leave Keras' tracker empty.
+            if any(backend().to_numpy(variable.value).any() for variable in metric.variables):
                 result = metric.result()
                 current.update(result if isinstance(result, dict) else {metric.name: result})
-        return {key: current[key] for key in self._bad if key in current}
+        return {key: current.get(key, math.nan) for key in self._bad}
 
     def _replace_epoch_logs(self, returned: Any, replacement: dict[str, float]) -> None:
         """Acts where `fit` makes them, so that every callback gets them, whatever its place."""

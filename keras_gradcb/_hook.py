@@ -1,5 +1,6 @@
 """Joins a `fit`: runs the instrumented step in place of Keras' own, one call at a time."""
 
+import warnings
 import weakref
 from typing import Any
 
@@ -117,6 +118,12 @@ class Hook:
             self.run.resume_counting(o for o in held if is_custom or o is model.optimizer)
         self._keras_function = model.train_function
         self._instrument()
+        if not self._runner.calls_train_function and internals.is_assigned_function(model):
+            warnings.warn(
+                "`model.train_function` was assigned by hand. The gradient callbacks run "
+                "`train_step` in its place, so it is not called. Override `train_step` instead.",
+                stacklevel=2,
+            )
 
     def _instrument(self) -> None:
         model, plan = self._model, self.run.plan()
@@ -214,6 +221,7 @@ class Hook:
         measurements = [self._runner.watcher.measure(outcome) for outcome in outcomes]
         if last.bad:
             measurements[-1].data = group.whole(last.batch)
+            optimizers.start_averages(self._model)
         self._logs.note(last.logs, last.bad, any_is_good=not outcomes[0].bad)
         self._is_first_step = False
         self.run.record(measurements, lambda: self.run.finish_update(group.first_value))

@@ -81,6 +81,7 @@ class Fault:
     loss: bool
     standing_optimizers: tuple[str, ...]
     weights_written: bool  # By an update of the step's own that went unseen.
+    overlaps: bool  # The step itself also wrote weights of a standing update.
     unrestored: tuple[str, ...] = ()
 
 

@@ -4,12 +4,12 @@
 stand-in removes itself when it is called, and one that is left behind does no harm.
 """
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from keras_gradcb._backend import internals
-
-_INTERFERING = ("make_train_function", "train_on_batch")
 
 
 class StandIn:
@@ -41,30 +41,28 @@ class StandIn:
 def arm(model: Any, train: Callable[..., Any], arm_again: Callable[[], None]) -> None:
     """Has the next step of the model's `fit` run `train`.
 
-    Later callbacks come in between. Two of the model's methods would use up or replace our
-    `train_function` there, so they run without it, and are followed by `arm_again`.
+    Later callbacks come in between. If they call or replace `train_function`, as `train_on_batch`
+    and `make_train_function` do, that happens without us, and is followed by `arm_again`.
     """
 
+    def unarmed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        disarm(model)
+        result = function(*args, **kwargs)
+        arm_again()
+        return result
+
     def step(*args: Any) -> Any:
+        if internals.interrupts_fit(sys._getframe(2)):  # The stand-in's caller.
+            return unarmed(function, *args)
         disarm(model)
         return train(*args)
 
-    def unarmed(name: str) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            disarm(model)
-            result = getattr(model, name)(*args, **kwargs)
-            arm_again()
-            return result
-
-        return call
-
-    StandIn(model, "train_function", step)
-    for name in _INTERFERING:
-        StandIn(model, name, unarmed(name))
+    function = StandIn(model, "train_function", step).original
+    StandIn(model, "make_train_function", functools.partial(unarmed, model.make_train_function))
 
 
 def disarm(model: Any) -> None:
     attributes = vars(model)
-    for name in ("train_function", *_INTERFERING):
+    for name in "train_function", "make_train_function":
         if isinstance(stand_in := attributes.get(name), StandIn):
             stand_in.remove()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from custom_steps import Applies
 from helpers import (
+    BACKEND,
     Recorder,
     assert_reports,
     assert_same,
@@ -73,7 +74,7 @@ def test_every_step_is_still_watched(action, order):
     assert recorder.column("step") == [1, 2, 3, 4]
     assert recorder.column("applied") == [True, True, False, True]
     assert_same(values(model.weights), values(twin.weights), 1e-6)
-    assert not {"make_train_function", "train_on_batch"} & vars(model).keys()
+    assert "make_train_function" not in vars(model)
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -85,6 +86,25 @@ def test_a_step_that_was_taken_from_us_is_an_error(batch):
     with pytest.raises(RuntimeError, match=f"Batch {batch} of epoch 1 was trained without"):
         fit(model, *data(), gradcb.GradientNaNCheck(), takes)
     assert model.train_function is plain
+
+
+def test_a_train_on_batch_that_was_stored_beforehand():
+    model = dense_model()
+    stored, check = model.train_on_batch, gradcb.GradientNaNCheck("skip")
+    fit(model, poisoned(data()[0], 1), data()[1], check, At(1, lambda _: stored(*data(1))))
+    assert (check.skipped_steps, values([model.optimizer.iterations])) == ([2], [4])
+
+
+def test_a_train_function_that_is_passed_over_gives_a_warning(recwarn):
+    model, calls = dense_model(), []
+
+    def wrap(logs):
+        inner = model.train_function
+        model.train_function = lambda *args: (calls.append(None), inner(*args))[1]
+
+    record(model, *data(), keras.callbacks.LambdaCallback(on_train_begin=wrap))
+    warned = any("assigned by hand" in str(warning.message) for warning in recwarn)
+    assert (len(calls), warned) == ((4, False) if BACKEND == "torch" else (0, True))
 
 
 def test_train_on_batch_under_a_list_of_ones_own_is_an_error():

@@ -107,3 +107,18 @@ def test_a_stop_says_when_keras_may_take_it_for_the_best(batch, capsys):
     x, y = data(2)
     fit(dense_model(), poisoned(x, batch), y, gradcb.GradientNaNCheck("stop"))
     assert ("any first epoch as the best" in capsys.readouterr().out) == (batch == 0)
+
+
+@pytest.mark.parametrize(("action", "batch"), [("stop", 2), ("skip", 3), ("skip", 0)])
+def test_a_steps_own_logs_keep_their_keys_and_end_on_a_real_loss(action, batch):
+    class Logs(Applies):
+        def step(self, x, y):
+            loss = super().step(x, y)["loss"]
+            return {"loss": loss, "twice": 2 * loss}
+
+    keys = []
+    watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: keys.append({*logs}))
+    model, (x, y) = dense_model(cls=Logs, steps_per_execution=4 if batch else 1), data()
+    logs = fit(model, poisoned(x, batch), y, watch, gradcb.GradientNaNCheck(action)).history
+    assert logs["twice"][0] == 2 * logs["loss"][0] > 0
+    assert all(seen == {"loss", "twice"} for seen in keys)

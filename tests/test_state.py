@@ -131,6 +131,91 @@ def test_an_averaged_copy_and_a_rate_that_the_step_sets(mode):
     check_restored(lambda: dense_model(cls=Averaging, **mode), bad=1)
 
 
+def test_a_weight_that_is_copied_from_another():
+    class Targets(Averaging):
+        def step(self, x, y):
+            self.average.kernel.assign(self.get_layer("b").kernel.value)
+            return Applies.step(self, x, y)
+
+    check_restored(lambda: dense_model(cls=Targets), bad=2)
+
+
+@only_on("tensorflow", "torch", lacks="layers that a step can build")
+def test_statistics_of_a_layer_that_the_bad_step_builds():
+    class Lazy(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.built = layers.BatchNormalization(), True
+
+        def call(self, x):
+            return x
+
+        def train_step(self, batch):
+            self.norm(batch[0], training=True)  # Builds it.
+            weights = self.norm.trainable_weights
+            _, gradients = gradients_of(
+                lambda: ops.sum(self.norm(batch[0], training=True)), weights
+            )
+            apply(self.optimizer, gradients, weights)
+            return {}
+
+    model = Lazy()
+    model.compile("sgd", run_eagerly=True)
+    with pytest.raises(gradcb.NonFiniteGradientError, match="No weight was changed"):
+        fit(model, poisoned(data()[0], 0), data()[1], gradcb.GradientNaNCheck())
+    assert_same(values(model.weights), [np.full(3, value) for value in (1, 0, 0, 1)])
+
+
+def test_a_bad_first_step_does_not_hand_fit_empty_averages():
+    def build():
+        return dense_model(keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5))
+
+    x, y = data(3)
+    model, twin = build(), build()
+    fit(model, poisoned(x, 0), y, gradcb.GradientNaNCheck("stop"))
+    assert_same(values(model.weights), values(twin.weights))
+    model = build()
+    fit(model, poisoned(x, 0), y, gradcb.GradientNaNCheck("skip"))
+    fit(twin, *without_batch(0, x, y))
+    assert_same(state(model), state(twin), 1e-6)
+
+
+@only_on("tensorflow", "torch", lacks="update that stands when the loss shows bad later")
+def test_the_message_admits_an_update_that_is_partly_taken_back():
+    class FailsLate(SharpnessAware):
+        def step(self, x, y):
+            return {"loss": super().step(x, y)["loss"] * np.nan}
+
+    model = dense_model(cls=FailsLate)
+    with pytest.raises(gradcb.NonFiniteGradientError, match="stands, though perhaps not in"):
+        fit(model, *data(), gradcb.GradientNaNCheck())
+    assert_same(values(model.weights), values(dense_model().weights))
+    assert values([model.optimizer.iterations]) == [1]
+
+
+@on_torch
+@pytest.mark.parametrize("bad", [0, 1])
+@pytest.mark.parametrize("attention", [False, True])
+def test_a_frozen_parameter_that_a_wrapped_module_writes(attention, bad):
+    class Codebook(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.code = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
+            torch.manual_seed(0)
+            self.spare = (
+                torch.nn.MultiheadAttention(2, 1).requires_grad_(False) if attention else None
+            )
+
+        def forward(self, x):
+            self.code.data.lerp_(x.detach().mean(0), 0.5)
+            return x - self.code
+
+    def build():
+        return dense_model(middle=[layers.TorchModuleWrapper(Codebook(), output_shape=(None, 4))])
+
+    check_restored(build, bad=bad)
+
+
 @only_on("tensorflow", "torch", lacks="trainable weights that a layer can write")
 def test_a_trainable_weight_that_a_layer_writes():
     class Centres(layers.Layer):
@@ -169,16 +254,16 @@ def test_tf_variables_on_the_model_and_its_layers(mode):
     class Counts(Applies):
         def __init__(self, *args):
             super().__init__(*args)
-            self.counts = {"steps": tf.Variable(0, dtype=tf.int64)}
+            self.counts = {"steps": [tf.Variable(0, dtype=tf.int64)]}
             self.get_layer("a").total = tf.Variable(0.0, trainable=False)
 
         def step(self, x, y):
-            self.counts["steps"].assign_add(1)
+            self.counts["steps"][0].assign_add(1)
             self.get_layer("a").total.assign_add(tf.reduce_sum(x))
             return super().step(x, y)
 
     def read(model):
-        return state(model) + values([model.counts["steps"], model.get_layer("a").total])
+        return state(model) + values([model.counts["steps"][0], model.get_layer("a").total])
 
     check_restored(lambda: dense_model(cls=Counts, **mode), read)
     with pytest.raises(gradcb.NonFiniteGradientError, match="wrote NaN or Inf to 'a/total'.$"):

@@ -1,14 +1,17 @@
 """The private Keras names that all backends rely on."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import keras
 
 _ABSENT = object()
+_CONTAINERS = list, tuple, dict
 
 
 def unknown_keras(detail: str) -> RuntimeError:
@@ -54,18 +57,39 @@ def has_custom_step(model: Any) -> bool:
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
 
 
+@functools.cache
+def _fit_code() -> CodeType:
+    return inspect.unwrap(keras.Model.fit).__code__
+
+
+def _fit_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        if frame.f_code is _fit_code():
+            yield frame
+        frame = frame.f_back
+
+
 def running_fit(model: Any) -> tuple[Any, Any]:
     """The `CallbackList` and the epoch iterator of the model's `fit` that has called us.
 
     Keras tells a callback neither. Both are `None` outside Keras' own `fit`.
     """
-    code = inspect.unwrap(keras.Model.fit).__code__
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is code and frame.f_locals["self"] is model:
+    for frame in _fit_frames(inspect.currentframe()):
+        if frame.f_locals["self"] is model:
             return frame.f_locals.get("callbacks"), frame.f_locals.get("epoch_iterator")
-        frame = frame.f_back
     return None, None
+
+
+def interrupts_fit(frame: FrameType) -> bool:
+    """Whether this is not Keras' `fit` itself but code that it has called, such as a callback."""
+    return next(_fit_frames(frame), frame) is not frame
+
+
+def is_assigned_function(model: Any) -> bool:
+    """Whether `train_function` was set by hand, and not by `make_train_function`."""
+    overridden = type(model).make_train_function is not keras.Model.make_train_function
+    module = getattr(model.train_function, "__module__", None) or ""
+    return not overridden and not module.startswith("keras.src.")
 
 
 def refuse_keras_2(model: Any) -> None:
@@ -81,14 +105,17 @@ def layers(model: Any) -> list[Any]:
     return private(model, "_flatten_layers")()
 
 
-def attributes(owner: Any, kinds: Any) -> Iterator[tuple[str, Any]]:
-    """The names and values of the attributes of these types, also inside lists and dicts."""
-    for name, value in vars(owner).items():
-        if isinstance(value, kinds):
-            yield name, value
-        elif isinstance(value, list | tuple | dict) and value:
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"{name}/{key}", item) for key, item in items if isinstance(item, kinds))
+def attributes(owner: Any, kinds: Any) -> list[tuple[str, Any]]:
+    """The paths and values of the attributes of these types, also inside lists and dicts."""
+    found, pending, seen = [], [("", vars(owner))], set()
+    for prefix, container in pending:
+        for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+            if isinstance(item, kinds):
+                found.append((f"{prefix}{key}", item))
+            elif isinstance(item, _CONTAINERS) and item and id(item) not in seen:
+                seen.add(id(item))
+                pending.append((f"{prefix}{key}/", item))
+    return found
 
 
 def global_seed_generator() -> Any:

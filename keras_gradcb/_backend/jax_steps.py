@@ -43,13 +43,13 @@ class _Update:
     redo: Callable[[Any], Any]  # The same update, withheld if its argument is true.
 
 
-def _left_to_optimizers(before: Any, updates: list[_Update]) -> set[int]:
-    """The `id`s of the values that nothing but guarded updates has changed since `before`."""
-    found = set(map(id, jax.tree.leaves(before)))
+def _left_to_optimizers(before: Any, updates: list[_Update]) -> Callable[[Tensor, Tensor], bool]:
+    """Tells whether nothing but guarded updates has led from a value in `before` to a new one."""
+    origins = {id(value): value for value in jax.tree.leaves(before)}
     for update in updates:
         pairs = zip(jax.tree.leaves(update.inputs), jax.tree.leaves(update.results), strict=True)
-        found.update([id(new) for old, new in pairs if id(old) in found])
-    return found
+        origins.update({id(new): origins[id(old)] for old, new in pairs if id(old) in origins})
+    return lambda old, new: origins.get(id(new)) is old
 
 
 def _standing(updates: list[_Update], kept: set[int]) -> list[Cell]:
@@ -114,7 +114,7 @@ class JaxStep:
         return [
             (variable, [old], [new])
             for variable, old, new in zip(*(itertools.chain(*g) for g in groups), strict=True)
-            if id(variable) in forward or (id(variable) in weights and id(new) not in untouched)
+            if id(variable) in forward or (id(variable) in weights and not untouched(old, new))
         ]
 
     def _fresh_traces(self) -> contextlib.AbstractContextManager:
@@ -133,25 +133,26 @@ class JaxStep:
         compiler drops the first.
         """
         untouched = _left_to_optimizers(before, updates)
-        settled = {id(value): value for value in jax.tree.leaves(after) if id(value) in untouched}
+        leaves, structure = jax.tree.flatten(after)
+        pairs = list(zip(jax.tree.leaves(before), leaves, strict=True))
         again = {}
         if updates:
             first, second = jax.tree.leaves(updates[-1].results), updates[-1].redo(bad)
             again = dict(zip(map(id, first), jax.tree.leaves(second), strict=True))
+        moving_on = set()
         if not self._watcher.plan.rewind_seeds:
             model = self._watcher.model
             seeds = set(map(id, ModelState(model).seeds))
-            for variable, value in zip(model.non_trainable_variables, after[1], strict=True):
-                if id(variable) in seeds:
-                    settled[id(value)] = value
-        step.revoke(bad, _standing(updates, set(settled)))
+            values = zip(model.non_trainable_variables, after[1], strict=True)
+            moving_on = {id(value) for variable, value in values if id(variable) in seeds}
+        step.revoke(bad, _standing(updates, {id(new) for old, new in pairs if untouched(old, new)}))
 
         def choose(old: Tensor, new: Tensor) -> Tensor:
             value = again.get(id(new), new)
-            return value if id(new) in settled else jnp.where(bad, old, value)
+            is_settled = untouched(old, new) or id(new) in moving_on
+            return value if is_settled else jnp.where(bad, old, value)
 
-        leaves, structure = jax.tree.flatten(after)
-        return structure.unflatten(map(choose, jax.tree.leaves(before), leaves))
+        return structure.unflatten(itertools.starmap(choose, pairs))
 
     def _stateless_apply(
         self,

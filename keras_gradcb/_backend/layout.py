@@ -216,6 +216,9 @@ class Layout:
                 dict.fromkeys(names[s.optimizer] for s in standing if s.optimizer is not None)
             ),
             weights_written=bool(standing) and all(site.returned for site in self.sites),
+            overlaps=not {id(v) for site in standing for v in site.variables}.isdisjoint(
+                map(id, self._state)
+            ),
         )
 
 

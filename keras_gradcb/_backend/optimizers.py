@@ -99,6 +99,22 @@ def call_counter(optimizer: Any) -> Any:
     return private(optimizer, "_iterations")
 
 
+def start_averages(model: Any) -> None:
+    """Sets `use_ema`'s averages to the weights, if no update has done so yet.
+
+    They start at zero, and `fit` ends by copying them into the weights. The first update
+    overwrites them, so training does not change.
+    """
+    for inner in [] if model.optimizer is None else innermost(model.optimizer):
+        if inner.use_ema and inner.built:
+            backend().sync(model)
+            if not backend().to_numpy(call_counter(inner).value):
+                averages = private(inner, "_model_variables_moving_average")
+                for average, weight in zip(averages, own_variables(inner), strict=True):
+                    if average is not None:
+                        average.assign(backend().copy(weight))
+
+
 def shapes_gradients(optimizer: Any) -> bool:
     """Whether the gradient as applied depends on the optimizer's variables."""
     return optimizer is not None and (

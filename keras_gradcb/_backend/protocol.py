@@ -56,6 +56,7 @@ class Runner:
     """A backend's compiled functions for one model and plan."""
 
     watcher: "Watcher"
+    calls_train_function = False  # The model's own. Otherwise one is made from `train_step`.
 
 
 class Group(abc.ABC):

@@ -88,6 +88,10 @@ class ModelState:
         """Like `weights`: a step may set a learning rate itself."""
         return _distinct(v for o in optimizers.optimizers_of(self._model) for v in o.variables)
 
+    @property
+    def everything(self) -> list[Any]:
+        return [*self.forward, *self.metrics, *self.seeds, *self.weights, *self.optimizer_variables]
+
     @functools.cached_property
     def _foreign(self) -> list[Foreign]:
         return [item for layer in self.layers for item in backend().foreign_state(layer)]

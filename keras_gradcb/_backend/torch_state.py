@@ -70,12 +70,13 @@ class Snapshot:
     other than through an optimizer. That shows in three ways:
 
     - Keras' `assign` is intercepted, unless the step is compiled.
-    - In a custom step's first run, so is every in-place op. That is too slow for each step, so
-      what it finds is added to `written_in_place`, and copied at the start from then on.
+    - In the step's first run, so is every in-place op. That is too slow for each step, so what it
+      finds is added to `written_in_place`, and copied at the start from then on.
     - A tensor's version counter tells of the rest, too late for this step but not for the next.
     """
 
     def __init__(self, watcher: Watcher, written_in_place: set[int], is_first: bool) -> None:
+        self._watcher = watcher
         self._state = state = ModelState(watcher.model)
         self._written_in_place = written_in_place
         self._weights = {id(v): v for v in [*state.weights, *state.optimizer_variables]}
@@ -85,17 +86,21 @@ class Snapshot:
         self._versions = self._read_versions()
         self._rewind = mark_random_state() if watcher.plan.rewind_seeds else lambda: None
         self._is_compiled = watcher.is_compiled and not watcher.rehearsal
-        self._watches_ops = is_first and (watcher.custom_step or watcher.rehearsal)
-        upfront = watcher.always_written(state)
-        upfront += [self._weights[key] for key in written_in_place & self._weights.keys()]
-        if self._watches_ops and not watcher.rehearsal and self._watching_changes_kernels():
-            self._watches_ops = False
-            upfront += state.weights
-        for variable in upfront:
+        # A layer that the step builds brings variables that are not known yet.
+        is_built = all(layer.built for layer in state.layers)
+        self._known = None if is_built else set(map(id, state.everything))
+        self._watches_ops = is_first and (watcher.rehearsal or not self._watching_changes_kernels())
+        # Where ops cannot be watched, the first run compares values instead.
+        self._suspects = self._likely_written() if is_first and not self._watches_ops else []
+        foreseen = [self._weights[key] for key in written_in_place if key in self._weights]
+        for variable in [*watcher.always_written(state), *foreseen, *self._suspects]:
             self._note(variable)
 
     def handlers(self) -> seams.Handlers:
-        return {} if self._is_compiled else {(keras.Variable, "assign"): self._on_assign}
+        if self._is_compiled:
+            return {}
+        building = {} if self._known is None else {(keras.Layer, "_maybe_build"): self._on_build}
+        return {(keras.Variable, "assign"): self._on_assign, **building}
 
     def watching(self) -> contextlib.AbstractContextManager:
         """Encloses the step."""
@@ -112,9 +117,13 @@ class Snapshot:
             yield
         finally:
             self._paused, self._versions = False, self._read_versions()
+            self._suspects = [weight for weight in self._suspects if not weight.trainable]
 
     def find_missed(self) -> list[Any]:
         """The weights that were written so far, and of which there is no copy."""
+        for weight in self._suspects:
+            if not torch.equal(native(weight), self._before[id(weight)][1]):
+                self._written_in_place.add(id(weight))
         versions = self._read_versions()
         if versions != self._versions:
             for weight, old, new in zip(self._state.weights, self._versions, versions, strict=True):
@@ -125,18 +134,29 @@ class Snapshot:
         return list(self._missed.values())
 
     def read(self) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
-        saved = (self._before.get(id(v)) for v in [*self._state.forward, *self._state.weights])
-        return [(variable, [old], [variable.value]) for variable, old in filter(None, saved)]
+        state = self._state if self._known is None else ModelState(self._watcher.model)
+        # A buffer is listed as a new object each time.
+        checked = {id(v): v for v in [*self._state.forward, *state.forward, *state.weights]}
+        saved = filter(None, map(self._before.get, checked))
+        return [(variable, [old], [variable.value]) for variable, old in saved]
 
     def restore(self) -> None:
-        for variable, value in self._before.values():
-            _put_back(variable, value)
+        held = set(map(id, ModelState(self._watcher.model).everything))
+        for key, (variable, value) in self._before.items():
+            if key in held or isinstance(variable, Foreign):
+                _put_back(variable, value)
         self._rewind()
 
     def _watching_changes_kernels(self) -> bool:
         # Attention leaves its fused path under any `TorchFunctionMode`.
         modules = (module for layer in self._state.layers for _, module in _modules(layer))
         return self._is_compiled or any(isinstance(m, torch.nn.MultiheadAttention) for m in modules)
+
+    def _likely_written(self) -> list[Any]:
+        if self._watcher.custom_step:
+            return self._state.weights
+        wrappers = [x for x in self._state.layers if isinstance(x, keras.layers.TorchModuleWrapper)]
+        return [weight for layer in wrappers for weight in layer.non_trainable_weights]
 
     def _read_versions(self) -> list[int]:
         return [native(weight)._version for weight in self._state.weights]
@@ -146,9 +166,15 @@ class Snapshot:
             self._before[id(variable)] = variable, native(variable).detach().clone()
 
     def _on_assign(self, original: Callable, variable: Any, value: Any) -> Any:
-        if not self._paused and id(variable) in self._weights:
+        is_new = self._known is not None and id(variable) not in self._known
+        if not self._paused and (is_new or id(variable) in self._weights):
             self._note(variable)
         return original(variable, value)
+
+    def _on_build(self, original: Callable, layer: Any, *args: Any) -> Any:
+        """What `build` assigns, such as pretrained values, is no work of the batch."""
+        with contextlib.nullcontext() if layer.built or self._paused else self.unnoted():
+            return original(layer, *args)
 
     def _on_in_place_op(self, variable: Any) -> None:
         if not self._paused and id(variable) not in self._before:

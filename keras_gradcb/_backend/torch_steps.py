@@ -125,6 +125,7 @@ class TorchRunner(Runner):
         self.watcher = watcher
         model, keras_function = watcher.model, watcher.model.train_function
         self.step = _Step(watcher, lambda batch: keras_function([batch]))
+        self.calls_train_function = not watcher.is_compiled
         if watcher.is_compiled:
             compiler = _separate_inductor(watcher.custom_step)
             self.step = _Step(watcher, torch.compile(model.train_step, backend=compiler))
@@ -145,14 +146,8 @@ class TorchGroup(Group):
 def make_rehearsal(watcher: Watcher, batch: Any) -> Callable[[Any, np.ndarray], Outcome]:
     model = watcher.model
     spare = internals.spare_loss(model)
-    state = ModelState(model)
-    with contextlib.ExitStack() as stack:
-        # To find shapes Keras may run the model for real, and `fit` is going to do so again.
-        if all(layer.built for layer in state.layers):
-            stack.enter_context(watcher.backend.preserving_generators())
-        buffers = [item for item in state.forward if isinstance(item, Foreign)]
-        with watcher.backend.preserving(buffers), alone(), internals.shadowed(model, **spare):
-            internals.build_symbolically(model, batch)
+    with alone(), internals.shadowed(model, **spare):
+        _build(watcher, batch)
     step = _Step(watcher, model.train_step)
 
     def run(batch: Any, controls: np.ndarray) -> Outcome:
@@ -172,3 +167,17 @@ def make_rehearsal(watcher: Watcher, batch: Any) -> Callable[[Any, np.ndarray], 
                 vars(module)["training"] = mode
 
     return run
+
+
+def _build(watcher: Watcher, batch: Any) -> None:
+    """To find shapes Keras may run a wrapped module for real, and `fit` is going to do so again."""
+    state = ModelState(watcher.model)
+    snapshot = Snapshot(watcher, set(), is_first=True)
+    with contextlib.ExitStack() as stack:
+        if all(layer.built for layer in state.layers):
+            stack.enter_context(watcher.backend.preserving_generators())
+        buffers = [item for item in state.forward if isinstance(item, Foreign)]
+        stack.enter_context(watcher.backend.preserving(buffers))
+        stack.callback(snapshot.restore)
+        with snapshot.watching():
+            internals.build_symbolically(watcher.model, batch)

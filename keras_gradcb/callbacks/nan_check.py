@@ -158,7 +158,10 @@ class GradientNaNCheck(GradientCallback):
         changes = []
         if fault.standing_optimizers:
             names = listed(fault.standing_optimizers)
-            changes.append(f"The update that {names} made earlier in the step stands.")
+            doubt = (
+                ", though perhaps not in weights that the step also writes itself" * fault.overlaps
+            )
+            changes.append(f"The update that {names} made earlier in the step stands{doubt}.")
         if fault.unrestored:
             changes.append(
                 f"The step wrote {listed(fault.unrestored)} in place for the first time, which "
