@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import keras
 from alternatives import alternatives
@@ -101,7 +102,9 @@ def compare(name, log_dir, options):
     # The first round only warms up.
     rounds = [order.sample(everyone, len(everyone)) for _ in range(1 + options.rounds)]
     turns = Turns(workload.model, (contender for round_ in rounds for contender in round_))
-    workload.model.fit(*workload.data(500), workload.batch_size, epochs=NEVER, callbacks=turns)
+    # `Turns` has batch hooks, which would keep us from reading ahead as in an ordinary fit.
+    with mock.patch("keras_gradcb._hook.may_change_data", return_value=False):
+        workload.model.fit(*workload.data(500), workload.batch_size, epochs=NEVER, callbacks=turns)
 
     base = contenders.pop("plain").step_times[1:]
     print(f"{name}: a plain step takes {statistics.median(base) * 1000:.2f} ms")

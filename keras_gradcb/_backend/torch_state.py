@@ -69,8 +69,8 @@ class Snapshot:
     What any step writes is copied at the start. A weight is copied only if the step writes it
     other than through an optimizer. That shows in three ways:
 
-    - Keras' `assign` is intercepted, unless the step is compiled.
-    - In the step's first run, so is every in-place op. That is too slow for each step, so what it
+    - In a custom step that is not compiled, Keras' `assign` is intercepted.
+    - In any step's first run, so is every in-place op. That is too slow for each step, so what it
       finds is added to `written_in_place`, and copied at the start from then on.
     - A tensor's version counter tells of the rest, too late for this step but not for the next.
     """
@@ -79,7 +79,8 @@ class Snapshot:
         self._watcher = watcher
         self._state = state = ModelState(watcher.model)
         self._written_in_place = written_in_place
-        self._weights = {id(v): v for v in [*state.weights, *state.optimizer_variables]}
+        in_optimizers = state.optimizer_variables if watcher.custom_step else []
+        self._weights = {id(v): v for v in [*state.weights, *in_optimizers]}
         self._before: dict[int, tuple[Any, Tensor]] = {}
         self._missed: dict[int, Any] = {}
         self._paused = False
@@ -90,6 +91,8 @@ class Snapshot:
         is_built = all(layer.built for layer in state.layers)
         self._known = None if is_built else set(map(id, state.everything))
         self._watches_ops = is_first and (watcher.rehearsal or not self._watching_changes_kernels())
+        # Patching so busy a class slows a small step, and Keras' own step assigns no weight.
+        self._watches_assign = (watcher.custom_step or not is_built) and not self._is_compiled
         # Where ops cannot be watched, the first run compares values instead.
         self._suspects = self._likely_written() if is_first and not self._watches_ops else []
         foreseen = [self._weights[key] for key in written_in_place if key in self._weights]
@@ -97,7 +100,7 @@ class Snapshot:
             self._note(variable)
 
     def handlers(self) -> seams.Handlers:
-        if self._is_compiled:
+        if not self._watches_assign:
             return {}
         building = {} if self._known is None else {(keras.Layer, "_maybe_build"): self._on_build}
         return {(keras.Variable, "assign"): self._on_assign, **building}
@@ -127,7 +130,7 @@ class Snapshot:
         versions = self._read_versions()
         if versions != self._versions:
             for weight, old, new in zip(self._state.weights, self._versions, versions, strict=True):
-                if old != new and (self._is_compiled or id(weight) not in self._before):
+                if old != new and not (self._watches_assign and id(weight) in self._before):
                     self._written_in_place.add(id(weight))
                     if id(weight) not in self._before:
                         self._missed[id(weight)] = weight
