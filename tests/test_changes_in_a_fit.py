@@ -48,8 +48,8 @@ def make_train_function(model):
     model.make_train_function(force=True)
 
 
-def compile_again(model, name="SGD"):
-    model.compile(keras.optimizers.SGD(0.05, name=name), "mse")
+def compile_again(model):
+    model.compile(keras.optimizers.SGD(0.05, name="second"), "mse")
     model.optimizer.build(model.trainable_weights)
     model.test_on_batch(*data(1))  # Builds the loss.
     model.make_train_function()
@@ -58,7 +58,7 @@ def compile_again(model, name="SGD"):
 def set_trainable(value):
     def action(model):
         model.get_layer("a").trainable = value
-        compile_again(model, "second")
+        compile_again(model)
 
     return action
 
