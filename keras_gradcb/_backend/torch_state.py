@@ -137,18 +137,21 @@ class Snapshot:
         return list(self._missed.values())
 
     def read(self) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
-        state = self._state if self._known is None else ModelState(self._watcher.model)
+        state = self._current_state()
         # A buffer is listed as a new object each time.
         checked = {id(v): v for v in [*self._state.forward, *state.forward, *state.weights]}
         saved = filter(None, map(self._before.get, checked))
         return [(variable, [old], [variable.value]) for variable, old in saved]
 
     def restore(self) -> None:
-        held = set(map(id, ModelState(self._watcher.model).everything))
+        held = set(map(id, self._current_state().everything))
         for key, (variable, value) in self._before.items():
             if key in held or isinstance(variable, Foreign):
                 _put_back(variable, value)
         self._rewind()
+
+    def _current_state(self) -> ModelState:
+        return self._state if self._known is None else ModelState(self._watcher.model)
 
     def _watching_changes_kernels(self) -> bool:
         # Attention leaves its fused path under any `TorchFunctionMode`.

@@ -124,11 +124,12 @@ class TorchRunner(Runner):
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
         model, keras_function = watcher.model, watcher.model.train_function
-        self.step = _Step(watcher, lambda batch: keras_function([batch]))
         self.calls_train_function = not watcher.is_compiled
         if watcher.is_compiled:
             compiler = _separate_inductor(watcher.custom_step)
             self.step = _Step(watcher, torch.compile(model.train_step, backend=compiler))
+        else:
+            self.step = _Step(watcher, lambda batch: keras_function([batch]))
 
 
 class TorchGroup(Group):
