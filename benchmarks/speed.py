@@ -103,7 +103,7 @@ def compare(name, log_dir, options):
     rounds = [order.sample(everyone, len(everyone)) for _ in range(1 + options.rounds)]
     turns = Turns(workload.model, (contender for round_ in rounds for contender in round_))
     # `Turns` has batch hooks, which would keep us from reading ahead as in an ordinary fit.
-    with mock.patch("keras_gradcb._hook.may_change_data", return_value=False):
+    with mock.patch("keras_gradcb._fit.hook.may_change_data", return_value=False):
         workload.model.fit(*workload.data(500), workload.batch_size, epochs=NEVER, callbacks=turns)
 
     base = contenders.pop("plain").step_times[1:]

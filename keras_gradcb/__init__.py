@@ -1,12 +1,12 @@
 """See, check and act on the gradients of any Keras 3 `fit`."""
 
-from keras_gradcb._compute import compute_gradients
-from keras_gradcb._diagnosis import Diagnosis, diagnose
+from keras_gradcb._analysis.compute import compute_gradients
+from keras_gradcb._analysis.diagnosis import Diagnosis, diagnose
+from keras_gradcb._analysis.origin import Origin, locate_nonfinite
+from keras_gradcb._analysis.survey.result import GradientSurvey
+from keras_gradcb._analysis.survey.run import survey_gradients
 from keras_gradcb._monitor import GradientMonitor
-from keras_gradcb._origin import Origin, locate_nonfinite
-from keras_gradcb._records import GradientReport
-from keras_gradcb._survey.result import GradientSurvey
-from keras_gradcb._survey.run import survey_gradients
+from keras_gradcb._step.records import GradientReport
 from keras_gradcb.callbacks.auto_clip import GradientAutoClip
 from keras_gradcb.callbacks.base import GradientCallback
 from keras_gradcb.callbacks.diagnosis import GradientDiagnosis

@@ -7,11 +7,12 @@ from typing import Any
 
 import keras
 
-from keras_gradcb import _arguments
-from keras_gradcb._backend import backend, internals, optimizers
-from keras_gradcb._backend.watcher import Watcher, check_shapes
-from keras_gradcb._records import Wants
-from keras_gradcb._run import Run
+from keras_gradcb._backend import backend
+from keras_gradcb._fit.run import Run
+from keras_gradcb._keras import internals, optimizers
+from keras_gradcb._step.instrumented import Watcher, check_shapes
+from keras_gradcb._step.records import Wants
+from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.base import GradientCallback
 
 
@@ -41,11 +42,11 @@ class GradientMonitor:
     def __init__(self, model: Any, callbacks: Any, *, optimizer: Any = None) -> None:
         internals.refuse_keras_2(model)
         if not isinstance(model, keras.Layer):
-            raise TypeError(_arguments.rejection("model", "a Keras model or layer", model))
+            raise TypeError(arguments.rejection("model", "a Keras model or layer", model))
         self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         for callback in self._callbacks:
             if not isinstance(callback, GradientCallback):
-                raise TypeError(_arguments.rejection("callbacks", "gradient callbacks", callback))
+                raise TypeError(arguments.rejection("callbacks", "gradient callbacks", callback))
             if callback._needs_fit:
                 raise ValueError(
                     f"{type(callback).__name__} works only inside `fit`, so `GradientMonitor` "
@@ -54,7 +55,7 @@ class GradientMonitor:
         if optimizer is None:
             optimizer = getattr(model, "optimizer", None)
         elif not isinstance(optimizer, keras.optimizers.Optimizer):
-            raise TypeError(_arguments.rejection("optimizer", "a Keras optimizer", optimizer))
+            raise TypeError(arguments.rejection("optimizer", "a Keras optimizer", optimizer))
         self._model = model
         self._optimizer = optimizer
         self._run: Run | None = None

@@ -27,7 +27,7 @@ def _load(name: str) -> "Backend":
         )
     if name == "jax":
         _refuse_old_jax()
-    return importlib.import_module(f"{__name__}.{name}").BACKEND
+    return importlib.import_module(f"{__name__}.{name}.ops").BACKEND
 
 
 def _refuse_old_jax() -> None:

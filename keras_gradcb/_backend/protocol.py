@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_gradcb._backend.layout import STEP_BAD, Layout
+from keras_gradcb._step.row import STEP_BAD, Layout
 
 if TYPE_CHECKING:
-    from keras_gradcb._backend.state import Foreign
-    from keras_gradcb._backend.watcher import Watcher
+    from keras_gradcb._step.instrumented import Watcher
+    from keras_gradcb._step.state import Foreign
 
 Tensor = Any
 

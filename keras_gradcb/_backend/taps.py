@@ -14,7 +14,7 @@ from typing import Any, Protocol, cast
 import keras
 import numpy as np
 
-from keras_gradcb._backend.internals import private
+from keras_gradcb._keras.internals import private
 
 # Called with an op's name, whether it gave NaN (else Inf), and whether its inputs were finite.
 OpListener = Callable[[str, bool, bool], None]
@@ -50,7 +50,7 @@ class Taps(Protocol):
 
 
 def taps() -> Taps:
-    return cast(Taps, importlib.import_module(f"{__name__}_{keras.backend.backend()}"))
+    return cast(Taps, importlib.import_module(f"{__package__}.{keras.backend.backend()}.taps"))
 
 
 def carry_attributes(source: Any, copy: Any, logits: bool = True) -> None:

@@ -5,9 +5,9 @@ import collections
 import math
 from collections.abc import Sequence
 
-from keras_gradcb import _arguments
-from keras_gradcb._records import Measurement, Plan, Wants
-from keras_gradcb._run import DECIDES
+from keras_gradcb._fit.run import DECIDES
+from keras_gradcb._step.records import Measurement, Plan, Wants
+from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.base import GradientCallback
 
 _TAG = "gradients/clip_threshold"
@@ -63,9 +63,9 @@ class GradientAutoClip(GradientCallback):
 
     def __init__(self, percentile: float = 90, *, window: int = 1000, warmup: int = 20) -> None:
         super().__init__()
-        self.percentile = _arguments.number("percentile", percentile, maximum=100)
-        self.window = _arguments.integer("window", window, 1)
-        self.warmup = _arguments.integer("warmup", warmup, 0)
+        self.percentile = arguments.number("percentile", percentile, maximum=100)
+        self.window = arguments.integer("window", window, 1)
+        self.warmup = arguments.integer("warmup", warmup, 0)
         self._start()
 
     def _plan(self) -> Plan:

@@ -7,11 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb import _arguments
-from keras_gradcb._backend import backend, internals
-from keras_gradcb._hook import Hook, join
-from keras_gradcb._records import GradientReport, Measurement, Plan, Wants
-from keras_gradcb._run import Member
+from keras_gradcb._backend import backend
+from keras_gradcb._fit.hook import Hook, join
+from keras_gradcb._fit.run import Member
+from keras_gradcb._keras import internals
+from keras_gradcb._step.records import GradientReport, Measurement, Plan, Wants
+from keras_gradcb._utils import arguments
 
 
 def _on_train_begin(callback: "GradientCallback", logs: Any = None) -> None:
@@ -97,7 +98,7 @@ class GradientCallback(keras.callbacks.Callback, Member):
 
     def __init__(self, gradient_freq: int = 0) -> None:
         super().__init__()
-        self.gradient_freq = _arguments.integer("gradient_freq", gradient_freq, 0)
+        self.gradient_freq = arguments.integer("gradient_freq", gradient_freq, 0)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

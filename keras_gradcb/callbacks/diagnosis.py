@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from keras_gradcb import _arguments
-from keras_gradcb._diagnosis import Diagnosis, Finding, diagnose_batch
-from keras_gradcb._diagnosis.result import describe
+from keras_gradcb._analysis.diagnosis import Diagnosis, Finding, diagnose_batch
+from keras_gradcb._analysis.diagnosis.result import describe
+from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.base import GradientCallback
 
 
@@ -40,8 +40,8 @@ class GradientDiagnosis(GradientCallback):
 
     def __init__(self, epoch_freq: int | str = "auto", *, verbose: int = 1) -> None:
         super().__init__()
-        self.epoch_freq = _arguments.integer_or("epoch_freq", epoch_freq, "auto", 1)
-        self.verbose = _arguments.choice("verbose", verbose, (0, 1))
+        self.epoch_freq = arguments.integer_or("epoch_freq", epoch_freq, "auto", 1)
+        self.verbose = arguments.choice("verbose", verbose, (0, 1))
         self._start()
 
     def _start(self) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_gradcb import _arguments, _figures
-from keras_gradcb._names import Chosen, Selection
-from keras_gradcb._records import Measurement
-from keras_gradcb._run import LOGS
+from keras_gradcb._fit.run import LOGS
+from keras_gradcb._step.records import Measurement
+from keras_gradcb._utils import arguments, figures
+from keras_gradcb._utils.names import Chosen, Selection
 from keras_gradcb.callbacks.base import GradientCallback
 
 _MOST_COLUMNS = 1000
@@ -36,7 +36,7 @@ class GradientHistory(GradientCallback):
 
     def __init__(self, update_freq: int = 1, *, variables: Any = None) -> None:
         super().__init__()
-        self.update_freq = _arguments.integer("update_freq", update_freq, 1)
+        self.update_freq = arguments.integer("update_freq", update_freq, 1)
         self._selection = Selection(variables)
         self._start()
 
@@ -59,8 +59,8 @@ class GradientHistory(GradientCallback):
         """Returns a Matplotlib figure: the global norm above a variable-by-step heat map."""
         if not self._steps:
             raise ValueError("There is nothing to plot yet. Pass this callback to `fit` first.")
-        height = _figures.rows_height(len(self._norms))
-        figure = _figures.new_figure(9, height + 2.2)
+        height = figures.rows_height(len(self._norms))
+        figure = figures.new_figure(9, height + 2.2)
         top, bottom = figure.subplots(2, sharex=True, height_ratios=[2, height])
         steps, global_norms = self.steps, self.global_norms
         top.plot(steps, global_norms, linewidth=1, marker="." if len(steps) < 50 else "")
@@ -78,7 +78,7 @@ class GradientHistory(GradientCallback):
         drawn = bottom.imshow(image, aspect="auto", interpolation="nearest", extent=extent)
         bottom.set_facecolor("lightgrey")
         bottom.set_xlabel("step")
-        _figures.label_rows(bottom, list(self._norms))
+        figures.label_rows(bottom, list(self._norms))
         figure.colorbar(drawn, ax=bottom, label="log10 norm (grey: 0 or NaN)")
         return figure
 

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from keras_gradcb import _arguments
+from keras_gradcb._analysis.origin import Origin, locate_in_batch
 from keras_gradcb._backend import backend
-from keras_gradcb._names import listed
-from keras_gradcb._origin import Origin, locate_in_batch
-from keras_gradcb._records import Fault, Measurement, Plan
-from keras_gradcb._run import MAY_RAISE
+from keras_gradcb._fit.run import MAY_RAISE
+from keras_gradcb._step.records import Fault, Measurement, Plan
+from keras_gradcb._utils import arguments
+from keras_gradcb._utils.names import listed
 from keras_gradcb.callbacks.base import GradientCallback
 
 _MOST_SKIPS_IN_A_ROW = 100
@@ -69,7 +69,7 @@ class GradientNaNCheck(GradientCallback):
 
     def __init__(self, action: str = "raise") -> None:
         super().__init__()
-        self.action = _arguments.choice("action", action, ("raise", "stop", "skip"))
+        self.action = arguments.choice("action", action, ("raise", "stop", "skip"))
         self._start()
 
     def _plan(self) -> Plan:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_gradcb import _arguments
 from keras_gradcb._backend import backend
-from keras_gradcb._records import Measurement, Plan, Wants
-from keras_gradcb._run import DECIDES
-from keras_gradcb._trend import Trend
+from keras_gradcb._fit.run import DECIDES
+from keras_gradcb._stats.trend import Trend
+from keras_gradcb._step.records import Measurement, Plan, Wants
+from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.base import GradientCallback
 
 _TAG = "gradients/stopping_norm"
@@ -63,13 +63,13 @@ class GradientNormStopping(GradientCallback):
         verbose: int = 1,
     ) -> None:
         super().__init__()
-        self.threshold = _arguments.number("threshold", threshold)
-        self.norm = _arguments.choice("norm", norm, tuple(_NORMS))
-        self.patience = _arguments.integer("patience", patience, 1)
-        self.check = _arguments.choice("check", check, ("batch", "epoch"))
-        self.start_from_epoch = _arguments.integer("start_from_epoch", start_from_epoch, 0)
-        self.relative = _arguments.flag("relative", relative)
-        self.verbose = _arguments.choice("verbose", verbose, (0, 1))
+        self.threshold = arguments.number("threshold", threshold)
+        self.norm = arguments.choice("norm", norm, tuple(_NORMS))
+        self.patience = arguments.integer("patience", patience, 1)
+        self.check = arguments.choice("check", check, ("batch", "epoch"))
+        self.start_from_epoch = arguments.integer("start_from_epoch", start_from_epoch, 0)
+        self.relative = arguments.flag("relative", relative)
+        self.verbose = arguments.choice("verbose", verbose, (0, 1))
         self._start()
 
     def _plan(self) -> Plan:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_gradcb import _arguments
 from keras_gradcb._backend import backend
-from keras_gradcb._figures import shortened
-from keras_gradcb._names import Chosen, Selection
-from keras_gradcb._records import Measurement, Plan, Wants
+from keras_gradcb._step.records import Measurement, Plan, Wants
+from keras_gradcb._utils import arguments
+from keras_gradcb._utils.figures import shortened
+from keras_gradcb._utils.names import Chosen, Selection
 from keras_gradcb.callbacks.base import GradientCallback
 
 _MOST_ROWS = 40
@@ -40,8 +40,8 @@ class GradientPrinter(GradientCallback):
         self, update_freq: int | str = "epoch", *, variables: Any = None, values: bool = False
     ) -> None:
         super().__init__()
-        self.update_freq = _arguments.integer_or("update_freq", update_freq, "epoch", 1)
-        self.values = _arguments.flag("values", values)
+        self.update_freq = arguments.integer_or("update_freq", update_freq, "epoch", 1)
+        self.values = arguments.flag("values", values)
         self._selection = Selection(variables)
         self._shows_all = variables is not None
 

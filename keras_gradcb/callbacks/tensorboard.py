@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_gradcb import _arguments
 from keras_gradcb._backend import backend
-from keras_gradcb._events import EventLog
-from keras_gradcb._histograms import Values
-from keras_gradcb._names import Chosen, Selection
-from keras_gradcb._records import Measurement, Plan, Wants
-from keras_gradcb._run import LOGS
+from keras_gradcb._fit.run import LOGS
+from keras_gradcb._log.writer import EventLog
+from keras_gradcb._stats.histograms import Values
+from keras_gradcb._step.records import Measurement, Plan, Wants
+from keras_gradcb._utils import arguments
+from keras_gradcb._utils.names import Chosen, Selection
 from keras_gradcb.callbacks.base import GradientCallback
 
 # "auto" counts steps, not seconds, so that several processes agree on it.
@@ -57,21 +57,21 @@ class GradientTensorBoard(GradientCallback):
     ) -> None:
         super().__init__()
         if not isinstance(log_dir, str | os.PathLike):
-            raise TypeError(_arguments.rejection("log_dir", "a string or a path", log_dir))
+            raise TypeError(arguments.rejection("log_dir", "a string or a path", log_dir))
         if not os.fspath(log_dir):
-            raise ValueError(_arguments.rejection("log_dir", "a path that is not empty", log_dir))
+            raise ValueError(arguments.rejection("log_dir", "a path that is not empty", log_dir))
         self.log_dir = os.fsdecode(log_dir)
-        self.update_freq = _arguments.integer("update_freq", update_freq, 1)
-        self.histogram_freq = _arguments.integer_or("histogram_freq", histogram_freq, "auto", 0)
+        self.update_freq = arguments.integer("update_freq", update_freq, 1)
+        self.histogram_freq = arguments.integer_or("histogram_freq", histogram_freq, "auto", 0)
         self.histogram_steps = histogram_steps
         if histogram_steps is not None:
-            self.histogram_steps = _arguments.integer("histogram_steps", histogram_steps, 1)
+            self.histogram_steps = arguments.integer("histogram_steps", histogram_steps, 1)
             if histogram_freq != "auto":
                 raise ValueError(
                     "Give `histogram_freq` or `histogram_steps`, not both. Received: "
                     f"histogram_freq={histogram_freq!r}, histogram_steps={histogram_steps!r}"
                 )
-        self.write_weights = _arguments.flag("write_weights", write_weights)
+        self.write_weights = arguments.flag("write_weights", write_weights)
         self._selection = Selection(variables)
 
     def _plan(self) -> Plan:

@@ -1,0 +1,119 @@
+"""The gradients of one batch."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_gradcb._analysis.dry_run import Rehearsal, first_batch
+from keras_gradcb._analysis.recording import Port, Probe, Trace, anchor_among, depend_on, trace_step
+from keras_gradcb._backend import backend
+from keras_gradcb._utils import arguments
+
+
+def compute_gradients(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    wrt: str = "weights",
+    training: bool = True,
+) -> dict[str, np.ndarray]:
+    """Returns the gradients that `fit` would compute for one batch, and changes nothing.
+
+    Args:
+        model: A compiled model. If it has its own `train_step`, that step's objective is used.
+        x: Inputs, in any form that `fit` takes. Arrays are one batch, whatever their length; of
+            a dataset, generator or loader the first batch is used.
+        y: Targets, as in `fit`.
+        sample_weight: Weights of the rows, as in `fit`.
+        wrt: `"weights"` for the gradient of each trainable weight, by name. `"outputs"` for the
+            gradient at each layer's output, by layer path, from input to output. A layer's
+            further calls and outputs get the suffixes `:1`, `:2` and so on.
+        training: Whether layers such as dropout act as in training or as in inference.
+
+    Returns:
+        A dict from name to NumPy array. What the loss does not depend on gets zeros.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, name="a")], name="m")
+    >>> model.compile("sgd", "mse")
+    >>> x, y = np.ones((5, 3)), np.zeros((5, 2))
+    >>> list(compute_gradients(model, x, y))
+    ['m/a/kernel', 'm/a/bias']
+    >>> compute_gradients(model, x, y, wrt="outputs")["a"].shape
+    (5, 2)
+    """
+    arguments.choice("wrt", wrt, ("weights", "outputs"))
+    arguments.flag("training", training)
+    batch = first_batch(model, x, y, sample_weight, None)
+    if wrt == "weights":
+        return _weight_gradients(model, batch, training)
+    return _output_gradients(model, batch, training)
+
+
+def _weight_gradients(model: keras.Model, batch: Any, training: bool) -> dict[str, np.ndarray]:
+    with Rehearsal(model, training) as rehearsal:
+        result = rehearsal.run(batch)
+    return {
+        name: np.zeros(variable.shape, variable.dtype)
+        if name not in result.gradients
+        else np.array(backend().to_numpy(result.gradients[name]))
+        for name, variable in result.variables.items()
+    }
+
+
+class _OutputProbe(Probe):
+    def __init__(self, model: keras.Model, keeps_logits: bool) -> None:
+        self._model = model
+        self.keeps_logits = keeps_logits
+
+    def prepare(self, port: Port, tensor: Any) -> Any:
+        # Training takes no gradient through frozen first layers, but their outputs have one.
+        return depend_on(tensor, self._anchor)
+
+    @functools.cached_property
+    def _anchor(self) -> keras.Variable | None:
+        # Not before the step, when the model may be unbuilt.
+        return anchor_among(self._model.trainable_weights)
+
+    def read_value(self, port: Port, value: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+
+    def read_gradient(self, port: Port, gradient: np.ndarray) -> np.ndarray:
+        return gradient.copy()
+
+
+def _layer_outputs(trace: Trace) -> dict[str, Port]:
+    return {p.name: p for p in trace.ports if p.is_output and p.tapped and p.call.is_layer}
+
+
+def _unscaled(port: Port, trace: Trace) -> np.ndarray:
+    return np.asarray((port.value if port.gradient is None else port.gradient) / trace.loss_scale)
+
+
+def _output_gradients(model: keras.Model, batch: Any, training: bool) -> dict[str, np.ndarray]:
+    trace = trace_step(model, batch, _OutputProbe(model, keeps_logits=True), training)
+    # A layer in the branch of a compiled `cond` that was not taken reports no value.
+    ports = {name: port for name, port in _layer_outputs(trace).items() if port.value is not None}
+    looped = [name for name, port in ports.items() if port.looped]
+    if looped:
+        warnings.warn(
+            f"Layers inside a compiled loop have no single output and are left out: {looped}",
+            stacklevel=3,
+        )
+    gradients = {name: _unscaled(port, trace) for name, port in ports.items() if not port.looped}
+
+    # TensorFlow's cross-entropy goes around a final softmax or sigmoid, to its logits.
+    bypassed = [name for name, port in ports.items() if port.bypassed and port.gradient is None]
+    if bypassed:
+        trace = trace_step(model, batch, _OutputProbe(model, keeps_logits=False), training)
+        ports = _layer_outputs(trace)
+        gradients.update({name: _unscaled(ports[name], trace) for name in bypassed})
+    return gradients

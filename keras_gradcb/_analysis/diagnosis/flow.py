@@ -1,0 +1,127 @@
+"""The measured model as a graph: what the rules reason about."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+
+from keras_gradcb._analysis.diagnosis.readings import RELUS, SQUASHES, Output
+from keras_gradcb._analysis.diagnosis.records import LayerRecord
+from keras_gradcb._keras.internals import has_custom_step
+
+
+@dataclass(eq=False)
+class Node:
+    """One call of a layer or bare operation that computes something itself."""
+
+    record: LayerRecord
+    path: str
+    operation: Any
+    weights: dict[int, keras.Variable]  # The trainable ones, by `id`.
+    units: int = 0
+    size: int = 0
+    bypassed: bool = False  # The loss took its logits, so its output has no gradient.
+    time_gain: float | None = None  # A recurrent layer's gradient at its input over its output.
+    takes_inputs: bool = False
+    sources: list[Node] = field(default_factory=list)
+    guessed_sources: list[Node] = field(default_factory=list)  # Behind unseen operations.
+    consumers: list[Node] = field(default_factory=list)
+
+    @property
+    def gradient(self) -> float:
+        return self.record.gradient_norm or 0.0
+
+    @property
+    def rms(self) -> float:
+        return self.record.output_rms or 0.0
+
+    @property
+    def reached(self) -> bool:
+        return self.gradient > 0 or self.bypassed
+
+    @property
+    def is_squashed_output(self) -> bool:
+        """A final probability. Its gradient depends on the backend and compares with nothing."""
+        return self.record.activation in SQUASHES and not self.consumers
+
+    def set_activation(self, activation: str | None, output: Output) -> None:
+        share = output.blocked.get(activation or "")
+        dead, saturated = (share, None) if activation in RELUS else (None, share)
+        self.record = replace(self.record, activation=activation, dead=dead, saturated=saturated)
+
+    def is_hidden(self) -> bool:
+        return any(node.weights for node in self.descendants())
+
+    def ancestors(self) -> set[Node]:
+        return closure(self.sources, lambda node: node.sources)
+
+    def descendants(self) -> set[Node]:
+        return closure(self.consumers, lambda node: node.consumers)
+
+
+def closure(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found = set(start)
+    pending = list(found)
+    while pending:
+        new = [node for node in neighbours(pending.pop()) if node not in found]
+        found.update(new)
+        pending.extend(new)
+    return found
+
+
+@dataclass
+class Flow:
+    """One step's measurements. `nodes` runs from input to output."""
+
+    model: keras.Model
+    nodes: list[Node]
+    loss: float | None
+    norms: dict[int, float]  # By the `id` of each variable that has a gradient.
+    uncalled: list[str]  # Paths of trainable layers that took no part in the step.
+    input_rms: float  # Of the floating-point inputs; 0 without any.
+    target_rms: float  # Likewise, unless the targets are class labels.
+    wrong_share: float  # Of the rows, those whose own loss is far from zero.
+
+    @property
+    def optimizer(self) -> Any:
+        optimizer = getattr(self.model, "optimizer", None)
+        return getattr(optimizer, "inner_optimizer", optimizer)
+
+    @property
+    def steps_follow_gradient(self) -> bool:
+        """True for SGD. Adam and its kin divide each step by the gradient's own size."""
+        return isinstance(self.optimizer, keras.optimizers.SGD)
+
+    @property
+    def has_own_step(self) -> bool:
+        return has_custom_step(self.model)
+
+    def entries(self) -> list[Node]:
+        """The trainable layers that the data can reach without passing another."""
+        near = closure(
+            (node for node in self.nodes if node.takes_inputs),
+            lambda node: () if node.weights else node.consumers,
+        )
+        return [node for node in self.nodes if node in near and node.weights]
+
+    def exits(self) -> list[Node]:
+        """The last layers before the loss whose gradient means the same on every backend."""
+        ends = [node for node in self.nodes if not node.consumers]
+        found = [n for end in ends for n in (end.sources if end.is_squashed_output else [end])]
+        return [node for node in found if node.gradient > 0]
+
+    def has_way_around(self, node: Node, walls: set[Node]) -> bool:
+        """Whether data gets past `node` by a branch without `walls`, such as a skip connection."""
+        if node.record.dead == 1 and any(source.gradient > 0 for source in node.sources):
+            return True  # A skip connection that the graph missed shows in the gradient.
+        reached = closure(
+            (other for other in self.nodes if other.takes_inputs and other not in walls),
+            lambda other: (consumer for consumer in other.consumers if consumer not in walls),
+        )
+        return bool(reached & node.descendants())
+
+    def input_rms_of(self, node: Node) -> float:
+        return max((source.rms for source in node.sources), default=self.input_rms)

@@ -1,0 +1,181 @@
+"""Turns a traced step into a `Flow`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_gradcb._analysis.diagnosis.flow import Flow, Node
+from keras_gradcb._analysis.diagnosis.readings import FlowProbe, activation_of, rms
+from keras_gradcb._analysis.diagnosis.records import LayerRecord
+from keras_gradcb._analysis.diagnosis.wiring import Wiring
+from keras_gradcb._analysis.recording import (
+    Call,
+    Trace,
+    anchor_among,
+    float_arrays,
+    is_opaque,
+    trace_step,
+)
+from keras_gradcb._backend.taps import child_layers
+
+# A row with a loss above this is not fitted, under cross-entropy or squared error alike.
+_UNFITTED_LOSS = 0.1
+_NO_GRADIENT_AT_ALL = ("No gradients provided", "does not require grad")
+
+
+def measure(model: keras.Model, batch: Any) -> tuple[Flow, Trace]:
+    trace, loss_anchor = _first_trace(model, batch)
+    nodes = _nodes(model, trace)
+    if trace.finite and _is_cut(nodes):
+        reconnected = trace_step(model, batch, FlowProbe(reconnect=True, loss_anchor=loss_anchor))
+        nodes = _nodes(model, dataclasses.replace(reconnected, norms=trace.norms))
+
+    x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
+    has_labels = any(loss.classes for loss in trace.losses)
+    row_losses = [loss.values for loss in trace.losses if loss.values is not None]
+    called = {id(call.operation) for call in trace.calls}
+    flow = Flow(
+        model=model,
+        nodes=nodes,
+        loss=trace.loss,
+        norms=trace.norms,
+        uncalled=list(_uncalled(model, "", called, trace.norms)),
+        input_rms=max(map(rms, float_arrays(x)), default=0.0),
+        target_rms=0.0 if has_labels else max(map(rms, _numeric_arrays(y)), default=0.0),
+        wrong_share=max((float(np.mean(v > _UNFITTED_LOSS)) for v in row_losses), default=0.0),
+    )
+    return flow, trace
+
+
+def _first_trace(model: keras.Model, batch: Any) -> tuple[Trace, keras.Variable | None]:
+    try:
+        return trace_step(model, batch, FlowProbe(reconnect=False, loss_anchor=None)), None
+    except (ValueError, RuntimeError) as error:
+        # TensorFlow and PyTorch refuse a step with no gradient at all, which deserves a verdict.
+        if not any(words in str(error) for words in _NO_GRADIENT_AT_ALL):
+            raise
+    anchor = anchor_among(model.trainable_weights)
+    trace = trace_step(model, batch, FlowProbe(reconnect=False, loss_anchor=anchor))
+    return dataclasses.replace(trace, norms={}), anchor
+
+
+def _numeric_arrays(structure: Any) -> list[np.ndarray]:
+    leaves = [leaf for leaf in keras.tree.flatten(structure) if hasattr(leaf, "dtype")]
+    integers = [leaf for leaf in leaves if keras.backend.is_int_dtype(leaf.dtype)]
+    return float_arrays([leaves, [keras.ops.cast(leaf, "float32") for leaf in integers]])
+
+
+def _is_cut(nodes: list[Node]) -> bool:
+    heard = {id(n.operation) for n in nodes if n.record.gradient_norm is not None or n.bypassed}
+    return any(node.weights and id(node.operation) not in heard for node in nodes)
+
+
+def _uncalled(layer: Any, prefix: str, called: set[int], norms: dict[int, float]) -> Iterator[str]:
+    for child in child_layers(layer):
+        weights = child.trainable_weights
+        if id(child) not in called and weights and not any(norms.get(id(w)) for w in weights):
+            inner_called = any(id(inner) in called for inner in child_layers(child))
+            # `MultiHeadAttention` and the like may use a sublayer's weights without calling it.
+            if not inner_called and not _is_keras_internal(layer):
+                yield prefix + child.name
+        elif not is_opaque(child):
+            yield from _uncalled(child, f"{prefix}{child.name}/", called, norms)
+
+
+def _is_keras_internal(layer: Any) -> bool:
+    return type(layer).__module__.startswith("keras.src.layers.")
+
+
+def _own_weights(call: Call) -> dict[int, keras.Variable]:
+    weights = call.own_weights()
+    if call.children:
+        inner = {id(w) for child in child_layers(call.operation) for w in child.weights}
+        weights = [weight for weight in weights if id(weight) not in inner]
+    return {id(weight): weight for weight in weights}
+
+
+def _computes(call: Call) -> bool:
+    """False for a container that only hands on what its layers gave."""
+    if not call.outputs or any(port.looped for port in call.outputs):
+        return False
+    own_output = any(port.source is None for port in call.outputs)
+    return not call.children or own_output or bool(_own_weights(call))
+
+
+def _nodes(model: keras.Model, trace: Trace) -> list[Node]:
+    nodes = {call: _node(model, call, trace) for call in trace.calls if _computes(call)}
+    Wiring(trace, nodes).connect()
+    names: Counter[str] = Counter()
+    for node in nodes.values():
+        earlier = names[node.path]
+        names[node.path] += 1
+        node.record = dataclasses.replace(
+            node.record,
+            name=f"{node.path}:{earlier}" if earlier else node.path,
+            inputs=tuple(source.record.name for source in node.sources),
+        )
+    return list(nodes.values())
+
+
+def _node(model: keras.Model, call: Call, trace: Trace) -> Node:
+    outputs = [port.value for port in call.outputs if port.value is not None]
+    gradients = [p.gradient.norm / trace.loss_scale for p in call.outputs if p.gradient is not None]
+    weights = _own_weights(call)
+    norms = [trace.norms[key] for key in weights if key in trace.norms]
+    first = outputs[0] if outputs else None
+    memory, input_gradient = _through_time(call, trace.loss_scale)
+    record = LayerRecord(
+        name=call.path or model.name,
+        type=type(call.operation).__name__,
+        activation=activation_of(call.operation),
+        inputs=(),
+        output_shape=first.shape if first else (),
+        output_rms=first.rms if first else None,
+        gradient_norm=math.hypot(*gradients) if gradients else None,
+        weight_gradient_norm=math.hypot(*norms) if norms else None,
+        dead=None,
+        saturated=None,
+        memory=memory,
+    )
+    node = Node(record, record.name, call.operation, weights)
+    if first:
+        node.units, node.size = first.units, math.prod(first.shape)
+        node.set_activation(record.activation, first)
+    feeds_loss = _leaves_model(call, trace) and (bool(norms) or not weights)
+    node.bypassed = not gradients and any(port.bypassed for port in call.outputs) and feeds_loss
+    if input_gradient is not None and node.gradient:
+        node.time_gain = input_gradient / node.gradient
+    return node
+
+
+def _leaves_model(call: Call, trace: Trace) -> bool:
+    """Whether no layer takes this call's output."""
+    if not any(port.bypassed for port in call.outputs):
+        return False
+    carriers = set(call.outputs)
+    for port in trace.ports:
+        if port.source in carriers:
+            if not port.is_output:
+                return False
+            carriers.add(port)
+    return True
+
+
+def _through_time(call: Call, loss_scale: float) -> tuple[float | None, float | None]:
+    """A recurrent layer's memory, and the gradient at its input, scaled to inputs of size 1."""
+    port = call.inputs[0] if call.inputs else None
+    if port is None or port.gradient is None or port.gradient.by_time_step is None:
+        return None, None
+    steps = port.gradient.by_time_step
+    steps = steps[steps > 0]  # Padding has no gradient.
+    if steps.size == 0 or not np.isfinite(steps).all():
+        return None, None
+    gradient = port.gradient.norm / loss_scale * min(port.value.rms, 1.0)
+    return float(steps.min() / steps.max()), gradient

@@ -1,0 +1,177 @@
+"""Rules for a gradient that is stopped at one place: dead, saturated and disconnected layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from keras_gradcb._analysis.diagnosis import advice
+from keras_gradcb._analysis.diagnosis.flow import Flow, Node, closure
+from keras_gradcb._analysis.diagnosis.readings import l2_norm
+from keras_gradcb._analysis.diagnosis.records import Finding
+from keras_gradcb._analysis.diagnosis.verdict import Cause, count
+from keras_gradcb._analysis.diagnosis.weights import values, zero_factors
+
+BLOCKED = 0.95
+MOSTLY_BLOCKED = 0.8
+MANY_WRONG = 0.2
+# A live ReLU is off for about half of all rows, so a few rows prove nothing.
+MIN_ROWS = 8
+# Outputs this small are on their way to underflow, and the zeros after them are not death.
+UNDERFLOWING = 1e-20
+
+
+def _severity(flow: Flow, node: Node) -> str:
+    enough_rows = node.size >= MIN_ROWS * node.units
+    walls = {n for n in flow.nodes if (n.record.dead or n.record.saturated or 0) > BLOCKED}
+    blocks = node in walls and enough_rows and not flow.has_way_around(node, walls)
+    return "problem" if blocks else "warning"
+
+
+def _and_later(node: Node, others: list[Node]) -> str:
+    later = node.descendants().intersection(others)
+    return f" The same holds in {count(len(later), 'later layer')}." if later else ""
+
+
+def dead(flow: Flow) -> Iterator[Cause]:
+    suspects = [node for node in flow.nodes if (node.record.dead or 0) > MOSTLY_BLOCKED]
+    for node in suspects:
+        if any(0 < other.rms < UNDERFLOWING for other in node.ancestors()):
+            continue
+        share = node.record.dead or 0
+        message = (
+            f"{round(share * node.units)} of its {count(node.units, 'ReLU unit')} gave zero for "
+            f"every row of the batch, and pass no gradient.{_and_later(node, suspects)}"
+        )
+        severity = _severity(flow, node)
+        yield Cause(Finding("dead", severity, node.path, message, advice.dead(flow, node)), node)
+
+
+def saturated(flow: Flow) -> Iterator[Cause]:
+    suspects = [
+        node
+        for node in flow.nodes
+        # Attention that has settled on one key is a flat softmax, and healthy.
+        if node.record.activation != "softmax"
+        if (node.record.saturated or 0) > MOSTLY_BLOCKED and node.is_hidden()
+    ]
+    for node in suspects:
+        message = _flat_ends(node) + "." + _and_later(node, suspects)
+        tip = advice.saturated(flow, node)
+        severity = _severity(flow, node)
+        yield Cause(Finding("saturated", severity, node.path, message, tip), node)
+
+
+def _flat_ends(node: Node) -> str:
+    return (
+        f"{node.record.saturated:.0%} of its outputs lie on the flat ends of "
+        f"{node.record.activation}, where almost no gradient passes"
+    )
+
+
+def saturated_output(flow: Flow) -> Iterator[Cause]:
+    """A saturated output is healthy if it is right, or if the loss reads the logits behind it."""
+    for node in flow.nodes:
+        single_unit = node.record.output_shape[-1:] == (1,)
+        if node.record.activation == "softmax" and single_unit and not node.consumers:
+            message = "A softmax over one unit is 1 whatever the input."
+            tip = 'Use activation="sigmoid" with binary cross-entropy, or one unit per class.'
+        elif _is_stuck_output(flow, node):
+            message = f"{_flat_ends(node)}, yet {flow.wrong_share:.0%} of the rows are wrong."
+            tip = advice.saturated_output(flow, node)
+        else:
+            continue
+        yield Cause(Finding("saturated", "problem", node.path, message, tip), node)
+
+
+def _is_stuck_output(flow: Flow, node: Node) -> bool:
+    return (
+        (node.record.saturated or 0) > BLOCKED
+        and not node.is_hidden()
+        and flow.wrong_share > MANY_WRONG
+        and _leverage(node) < 0.01 * (flow.loss or 0)
+    )
+
+
+def _leverage(node: Node) -> float:
+    """At most how much the loss moves, to first order, if what feeds the activation doubles."""
+    if node.weights:
+        size = math.hypot(*(l2_norm(values(weight)) for weight in node.weights.values()))
+        return (node.record.weight_gradient_norm or 0) * size
+    return sum(source.gradient * source.rms * math.sqrt(source.size) for source in node.sources)
+
+
+def cut_off(flow: Flow) -> Iterator[Cause]:
+    """Trainable layers that no gradient reaches, grouped by what stops it."""
+    reached = {id(node.operation) for node in flow.nodes if node.reached}
+    starved = [node for node in flow.nodes if node.weights and id(node.operation) not in reached]
+    if not starved or (not reached and abs(flow.loss or 0) < 1e-3):  # Nothing is left to learn.
+        return
+    behind = closure(starved, lambda node: (c for c in node.consumers if not c.reached))
+    for last in flow.nodes:
+        if last in behind and (not last.consumers or any(c.reached for c in last.consumers)):
+            group = closure([last], lambda node: (s for s in node.sources if not s.reached))
+            yield _explain_cut(flow, last, [node for node in starved if node in group])
+
+
+def _explain_cut(flow: Flow, last: Node, starved: list[Node]) -> Cause:
+    """`last` is the last layer without a gradient; `starved` are the trainable ones up to it."""
+    blocker = next((node for node in last.consumers if node.reached), None)
+    lost = f"No gradient reaches {_list(starved)}"
+    numeric = last.record.gradient_norm is not None  # It came back, as zeros.
+    everything = not any(entry.reached for entry in flow.entries())
+
+    def cause(kind: str, severity: str, node: Node, message: str, tip: str) -> Cause:
+        return Cause(Finding(kind, severity, node.path, message, tip), node, starved)
+
+    if numeric and blocker is not None and (zeros := zero_factors(blocker)):
+        opens = any(flow.norms.get(id(weight)) for weight in zeros)
+        symmetric = [node for node in flow.entries() if node in starved and zero_factors(node)]
+        held = f"{lost}, because the {zeros[0].name} of '{blocker.path}' is all zeros."
+        if opens and not (symmetric and everything):
+            tip = "Nothing to do: that weight has a gradient, so the way opens after one step."
+            return cause("vanishing", "note", blocker, held, tip)
+        severity = "problem" if everything else "warning"
+        return cause("vanishing", severity, blocker, held, advice.zero_weights(blocker))
+
+    tiny = [node for node in flow.nodes if 0 < node.rms < UNDERFLOWING and not node.reached]
+    if numeric and (tiny or (blocker is not None and 0 < blocker.gradient < UNDERFLOWING)):
+        chain = [node for node in flow.nodes if node in starved]
+        message = f"{lost}: the signal shrinks layer by layer until it underflows to zero."
+        return cause("vanishing", "problem", chain[-1], message, advice.vanishing(flow, chain))
+
+    severity = "problem" if everything or not numeric else "warning"
+    if blocker is None:
+        # An own `train_step` may mean to leave a teacher or a target network alone.
+        others_learn = any(node.reached for node in flow.nodes)
+        severity = "warning" if flow.has_own_step and others_learn else severity
+        message = f"{lost}: none comes back from the loss to '{last.path}'."
+        return cause("disconnected", severity, last, message, advice.unused_output())
+    if last in blocker.guessed_sources:
+        message = f"{lost}: it is lost in the code between '{last.path}' and '{blocker.path}'."
+        return cause("disconnected", severity, last, message, advice.cut())
+    culprit = blocker if last.record.output_rms is not None else last  # Integers have none.
+    message = f"{lost}: '{culprit.path}' passes none back."
+    return cause("disconnected", severity, culprit, message, advice.cut())
+
+
+def _list(nodes: list[Node]) -> str:
+    more = f" and {count(len(nodes) - 1, 'layer')} before it" if len(nodes) > 1 else ""
+    return f"'{nodes[-1].path}'{more}"
+
+
+def unused(flow: Flow) -> Iterator[Cause]:
+    """Layers that were never called, and single weights that the loss does not depend on."""
+    if flow.uncalled:
+        first, *others = flow.uncalled
+        also = f" Nor {'was' if len(others) == 1 else 'were'} {count(len(others), 'other layer')}."
+        message = "It has trainable weights but was never called." + (also if others else "")
+        tip = "Call it in `call`, remove it, or set its `trainable = False` if that is meant."
+        severity = "warning" if flow.has_own_step else "problem"
+        yield Cause(Finding("disconnected", severity, first, message, tip), None)
+    for node in flow.nodes:
+        idle = [weight.name for key, weight in node.weights.items() if key not in flow.norms]
+        if idle and node.reached:
+            message = f"The step gives no gradient to its weights {', '.join(map(repr, idle))}."
+            tip = "Use them in its `call`, or make them non-trainable if that is meant."
+            yield Cause(Finding("disconnected", "warning", node.path, message, tip), node)

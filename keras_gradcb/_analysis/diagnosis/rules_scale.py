@@ -1,0 +1,185 @@
+"""Rules for a gradient that shrinks or grows, with depth or with time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+import keras
+
+from keras_gradcb._analysis.diagnosis import advice
+from keras_gradcb._analysis.diagnosis.flow import Flow, Node
+from keras_gradcb._analysis.diagnosis.readings import l2_norm
+from keras_gradcb._analysis.diagnosis.records import Finding
+from keras_gradcb._analysis.diagnosis.verdict import Cause, count
+from keras_gradcb._analysis.diagnosis.weights import learning_rate, values
+
+# The reasons for these limits are in docs/diagnosis.md.
+VANISHED_FOR_SGD = 1e-3
+VANISHED = 1e-5
+FADING = 1e-2
+EXPLODED_FOR_SGD = 1e4
+EXPLODED = 1e5
+EXPLODED_FORWARD = 1e3
+NEAR_OVERFLOW = 1e15
+FORGOTTEN = 1e-6
+
+
+def _signal(node: Node) -> float:
+    """The gradient at a layer's output. Large outputs that are later normalized have a small
+    gradient through no fault, so it is scaled up with them."""
+    return node.gradient * max(node.rms, 1.0)
+
+
+def _swell(node: Node) -> float:
+    """The gradient per element, scaled down with small outputs for the same reason."""
+    return node.gradient / math.sqrt(max(node.size, 1)) * min(node.rms, 1.0)
+
+
+def _way_to_loss(start: Node) -> list[Node]:
+    """The layers from `start` on, along the strongest gradient."""
+    way = [start]
+    while onward := [n for n in way[-1].consumers if n.gradient > 0 and not n.is_squashed_output]:
+        way.append(max(onward, key=lambda node: node.gradient))
+    return way
+
+
+def _onset(levels: list[float]) -> int:
+    """Where a rise starts: at the step that makes most of it, or else at the first real one."""
+    logs = [math.log(max(level, 1e-300)) for level in levels]
+    steps = [after - before for before, after in pairwise(logs)]
+    if max(steps) > sum(steps) / 2:
+        return steps.index(max(steps))
+    return next((i for i, step in enumerate(steps) if step >= sum(steps) / len(steps) / 2), 0)
+
+
+def _trainable(way: list[Node]) -> str:
+    return count(sum(bool(node.weights) for node in way), "trainable layer")
+
+
+def vanishing(flow: Flow) -> Iterator[Cause]:
+    """Compares the first trainable layers with the last, not with any fixed floor."""
+    ways = [_way_to_loss(node) for node in flow.entries() if node.reached]
+    ratios = [_signal(way[0]) / way[-1].gradient if len(way) > 1 else 1.0 for way in ways]
+    if not ways:
+        return
+    limit = VANISHED_FOR_SGD if flow.steps_follow_gradient else VANISHED
+    if max(ratios) < FADING:
+        ratio = max(ratios)
+    elif min(ratios) < VANISHED:  # One branch starves, and the model learns through another.
+        ratio = min(ratios)
+    else:
+        return
+    way = ways[ratios.index(ratio)]
+    backward = way[::-1]
+    start = backward[_onset([1 / node.gradient for node in backward])]
+    message = (
+        f"The gradient falls from {way[-1].gradient:.1e} at '{way[-1].path}' to "
+        f"{way[0].gradient:.1e} at '{way[0].path}', across {_trainable(way)}."
+    )
+    severity = "problem" if max(ratios) < limit else "warning"
+    tip = advice.vanishing(flow, way, start)
+    yield Cause(Finding("vanishing", severity, start.path, message, tip), start)
+
+
+def exploding_outputs(flow: Flow, overflowed: bool = False) -> Iterator[Cause]:
+    """Outputs that grow with depth. A clipped cross-entropy can hide this from the gradient."""
+    scale = max(1.0, flow.input_rms, flow.target_rms)
+    layers = [n for n in flow.nodes if n.weights and not n.is_squashed_output]
+    layers = [node for node in layers if math.isfinite(node.rms)]
+    if not layers:
+        return
+    # Growth that a later normalization takes out does no harm.
+    peak = max(layers, key=lambda node: node.rms) if overflowed else layers[-1]
+    if peak.rms < (NEAR_OVERFLOW if overflowed else EXPLODED_FORWARD) * scale:
+        return
+    way = [peak]
+    while way[0].sources:
+        way.insert(0, max(way[0].sources, key=lambda node: node.rms))
+    start = way[_onset([scale, *(max(node.rms, scale) for node in way)])]
+    message = (
+        f"Outputs grow from an RMS of {flow.input_rms_of(start):.2g} before it to {peak.rms:.1e} "
+        f"at '{peak.path}'"
+    )
+    if overflowed:
+        message += ", and then overflow."
+    else:
+        message += f", and the loss is {flow.loss:.3g}." if flow.loss is not None else "."
+    tip = advice.exploding(flow, way[way.index(start) :])
+    yield Cause(Finding("exploding", "problem", start.path, message, tip), start)
+
+
+def exploding_gradient(flow: Flow) -> Iterator[Cause]:
+    exits = flow.exits()
+    layers = [n for n in flow.nodes if n.weights and n.gradient > 0 and not n.is_squashed_output]
+    if not exits or not layers:
+        return
+    peak = max(layers, key=_swell)
+    last = max(node.gradient / math.sqrt(node.size) for node in exits if node.size)
+    way = _way_to_loss(peak)
+    if _swell(peak) > EXPLODED_FOR_SGD * last and len(way) > 1:
+        backward = way[::-1]
+        start = backward[_onset([node.gradient for node in backward])]
+        message = (
+            f"The gradient grows from {way[-1].gradient:.1e} at '{way[-1].path}' to "
+            f"{peak.gradient:.1e} at '{peak.path}', across {_trainable(way)}."
+        )
+        tip = advice.exploding(flow, way[: way.index(start) + 1])
+        severity = _growth_severity(flow, _swell(peak) / last)
+        yield Cause(Finding("exploding", severity, start.path, message, tip), start)
+
+
+def _growth_severity(flow: Flow, growth: float) -> str:
+    return "problem" if flow.steps_follow_gradient or growth > EXPLODED else "warning"
+
+
+def exploding_through_time(flow: Flow) -> Iterator[Cause]:
+    for node in reversed(flow.nodes):
+        if node.time_gain is not None and node.time_gain > EXPLODED_FOR_SGD:
+            message = f"The gradient grows {node.time_gain:.1e} times on its way back through time."
+            tip = advice.exploding(flow, [node])
+            severity = _growth_severity(flow, node.time_gain)
+            yield Cause(Finding("exploding", severity, node.path, message, tip), node)
+
+
+def overshooting(flow: Flow) -> Iterator[Cause]:
+    """An SGD step that must overshoot.
+
+    A non-negative loss L with gradient g has a curvature of at least |g|²/2L somewhere, and
+    descent is unstable where rate x curvature > 2. Normalized networks recover from that, so the
+    step must also be longer than the weights themselves.
+    """
+    optimizer, layers = flow.optimizer, [node for node in flow.nodes if node.weights]
+    if not flow.steps_follow_gradient or not layers or not flow.loss or flow.loss < 0:
+        return
+    if optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue:
+        return
+    rate, norm = learning_rate(optimizer), math.hypot(*flow.norms.values())
+    stable_rate = 4 * flow.loss / norm / norm if norm else math.inf
+    if rate <= stable_rate:
+        return
+    size = math.hypot(*(l2_norm(values(weight)) for weight in flow.model.trainable_weights))
+    if rate * norm <= size:
+        return
+    large_inputs = [node for node in flow.entries() if advice.unscaled_inputs(flow, node)]
+    node = max(large_inputs or layers, key=lambda node: node.record.weight_gradient_norm or 0)
+    message = (
+        f"The gradient's norm is {norm:.1e}, so one step at a learning rate of {rate:.2g} moves "
+        f"the weights by {rate * norm:.2g}, while their own norm is {size:.2g}."
+    )
+    tip = advice.overshooting(flow, node, stable_rate)
+    yield Cause(Finding("exploding", "problem", node.path, message, tip), node)
+
+
+def short_memory(flow: Flow) -> Iterator[Cause]:
+    for node in reversed(flow.nodes):
+        if node.record.memory is not None and node.record.memory < FORGOTTEN:
+            message = (
+                f"The gradient at its weakest time step is {node.record.memory:.1e} of that at "
+                "its strongest, so it learns nothing from distant steps."
+            )
+            gated = not isinstance(node.operation.cell, keras.layers.SimpleRNNCell)
+            remedy = "attention or pooling over all steps" if gated else "an LSTM or a GRU"
+            tip = f"If the task needs them, use {remedy}, or shorter sequences."
+            yield Cause(Finding("short_memory", "note", node.path, message, tip), node)

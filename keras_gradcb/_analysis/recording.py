@@ -1,0 +1,364 @@
+"""Rehearses one training step with a tap on each layer, and records who fed whom."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_gradcb._analysis.dry_run import Rehearsal
+from keras_gradcb._backend import backend
+from keras_gradcb._backend import taps as tapping
+from keras_gradcb._keras.patches import intercept
+
+
+def is_opaque(operation: Any) -> bool:
+    """Whether its inner layers go untapped: they run once per time step."""
+    return isinstance(operation, (keras.layers.RNN, keras.layers.TimeDistributed))
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a layer, or of a bare operation in a functional model."""
+
+    operation: Any
+    path: str  # Empty for the model itself.
+    parent: Call | None
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    children: list[Call] = field(default_factory=list)
+
+    @property
+    def is_layer(self) -> bool:
+        return isinstance(self.operation, keras.Layer) and bool(self.path)
+
+    def own_weights(self, kind: str = "trainable_weights") -> list[keras.Variable]:
+        """The layer's weights, less those of the layers that it called."""
+        inner = {id(w) for child in self.children for w in getattr(child.operation, kind, ())}
+        return [w for w in getattr(self.operation, kind, ()) if id(w) not in inner]
+
+
+@dataclass(eq=False)
+class Port:
+    """A tensor as it enters or leaves a call, with what the probe read from it."""
+
+    call: Call
+    is_output: bool
+    source: Port | None  # Where the same tensor was last seen; `None` after unseen operations.
+    name: str = ""
+    value: Any = None
+    gradient: Any = None  # `None` if no gradient came back.
+    tapped: bool = False
+    is_boolean: bool = False
+    bypassed: bool = False  # The loss may use the logits behind this output.
+    looped: bool = False  # In a compiled loop, whose rounds cannot be told apart.
+
+
+@dataclass(eq=False)
+class LossCall:
+    """One call of a Keras loss."""
+
+    name: str
+    classes: int | None = None  # Set for a loss on integer labels.
+    ignored_class: int | None = None
+    labels: np.ndarray | None = None
+    values: np.ndarray | None = None
+
+    def invalid_labels(self) -> np.ndarray:
+        if self.labels is None or self.classes is None:
+            return np.zeros(0, bool)
+        labels = self.labels
+        return ~((labels > -1) & (labels < self.classes)) & (labels != self.ignored_class)
+
+
+class Probe:
+    """What to tap and what to keep of it. Tensors are reduced as they pass, to save memory."""
+
+    keeps_logits = True
+    reads_losses = False
+
+    def taps_input(self, port: Port) -> bool:
+        return False
+
+    def prepare(self, port: Port, tensor: Any) -> Any:
+        """The tensor to use from here on."""
+        return tensor
+
+    def prepare_loss(self, loss: Any) -> Any:
+        """The result of a Keras loss to use from here on."""
+        return loss
+
+    def read_value(self, port: Port, value: np.ndarray) -> Any:
+        return None
+
+    def read_gradient(self, port: Port, gradient: np.ndarray) -> Any:
+        return None
+
+    def watch(self) -> contextlib.AbstractContextManager[Any]:
+        """Encloses the step."""
+        return contextlib.nullcontext()
+
+
+@dataclass
+class Trace:
+    """One step. Calls are in the order in which they ended, ports in that of the data flow."""
+
+    calls: list[Call]
+    ports: list[Port]
+    losses: list[LossCall]
+    added_losses: list[tuple[Call, LossCall]]
+    loss: float | None
+    loss_is_finite: bool
+    loss_scale: float  # The factor in every gradient that the probe read.
+    norms: dict[int, float]  # By the `id` of each variable that has a gradient.
+
+    @property
+    def finite(self) -> bool:
+        return self.loss_is_finite and bool(np.isfinite(list(self.norms.values())).all())
+
+
+def anchor_among(weights: Sequence[keras.Variable]) -> keras.Variable | None:
+    """The last of the weights that `depend_on` can use."""
+    for weight in reversed(weights):
+        is_ordinary = keras.backend.is_float_dtype(weight.dtype) and all(weight.shape)
+        if is_ordinary and not weight.overwrite_with_gradient:
+            return weight
+    return None
+
+
+def depend_on(tensor: Any, variable: keras.Variable | None) -> Any:
+    """The same values, now on the way from `variable` to the loss, so a gradient comes back."""
+    if variable is None:
+        return tensor
+    element = ops.cast(ops.ravel(variable)[0], tensor.dtype)
+    return tensor + ops.where(False, element, ops.zeros_like(element))
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
+
+
+@dataclass
+class _PortListener(tapping.TapListener):
+    port: Port
+    probe: Probe
+
+    def on_value(self, value: np.ndarray) -> None:
+        with np.errstate(all="ignore"):
+            self.port.value = self.probe.read_value(self.port, _widened(value))
+
+    def on_gradient(self, gradient: np.ndarray) -> None:
+        with np.errstate(all="ignore"):
+            self.port.gradient = self.probe.read_gradient(self.port, _widened(gradient))
+
+    def on_loop(self) -> None:
+        self.port.looped = True
+
+
+@dataclass
+class _FieldListener(tapping.TapListener):
+    record: LossCall
+    attribute: str
+
+    def on_value(self, value: np.ndarray) -> None:
+        setattr(self.record, self.attribute, _widened(value).copy())
+
+
+def _takes_integer_labels(loss: keras.Loss) -> bool:
+    return getattr(loss, "fn", None) is keras.losses.sparse_categorical_crossentropy
+
+
+class _Recorder:
+    def __init__(self, model: keras.Model, probe: Probe) -> None:
+        self.calls: list[Call] = []
+        self.ports: list[Port] = []
+        self.losses: list[LossCall] = []
+        self.added_losses: list[tuple[Call, LossCall]] = []
+        self._model = model
+        self._probe = probe
+        self._taps = tapping.taps()
+        self._current: Call | None = None
+        self._muted = False
+        self._seen: dict[int, tuple[weakref.ref[Any], Port]] = {}
+        self._outputs_named: Counter[str] = Counter()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        handlers = {
+            # Inside `Layer.__call__`, so that activity regularizers see the tapped output.
+            (keras.Operation, "__call__"): self._on_call,
+            (keras.Layer, "stateless_call"): self._on_stateless_call,
+            (keras.Layer, "add_loss"): self._on_add_loss,
+            (keras.Loss, "__call__"): self._on_loss,
+            # Rematerialization would call the layers again in the backward pass.
+            (keras.Layer, "rematerialized_call"): lambda _, layer, call, /, *a, **k: call,
+        }
+        with self._probe.watch(), intercept(handlers):
+            yield
+
+    def _on_call(self, original: Any, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._record(operation, lambda a, k: original(operation, *a, **k), args, kwargs)
+
+    def _on_stateless_call(
+        self,
+        original: Any,
+        layer: Any,
+        /,
+        trainable_variables: Any,
+        non_trainable_variables: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        state: list[Any] = []
+
+        def run(args: Any, kwargs: Any) -> Any:
+            outputs, *state[:] = original(
+                layer, trainable_variables, non_trainable_variables, *args, **kwargs
+            )
+            return outputs
+
+        outputs = self._record(layer, run, args, kwargs)
+        return (outputs, *state)
+
+    def _record(self, operation: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._muted or tapping.is_shape_inference((args, kwargs)):
+            return run(args, kwargs)
+        parent = self._current
+        prefix = f"{parent.path}/" if parent and parent.path else ""
+        call = Call(operation, "" if operation is self._model else prefix + operation.name, parent)
+        args, kwargs = self._tap_all(call, (args, kwargs), is_output=False)
+        self._current = call
+        self._muted = is_opaque(operation)
+        try:
+            outputs = run(args, kwargs)
+        finally:
+            self._current, self._muted = parent, False
+        outputs = self._tap_all(call, outputs, is_output=True)
+        self.calls.append(call)
+        if parent:
+            parent.children.append(call)
+        return outputs
+
+    def _tap_all(self, call: Call, structure: Any, is_output: bool) -> Any:
+        # A tensor passed twice, as in self-attention, stays one tensor.
+        tensors = {id(x): x for x in keras.tree.flatten(structure) if ops.is_tensor(x)}
+        tapped = {key: self._tap(call, tensor, is_output) for key, tensor in tensors.items()}
+        if all(tapped[key] is tensor for key, tensor in tensors.items()):
+            return structure
+        return keras.tree.map_structure(lambda x: tapped.get(id(x), x), structure)
+
+    def _tap(self, call: Call, tensor: Any, is_output: bool) -> Any:
+        reference, source = self._seen.get(id(tensor), (lambda: None, None))
+        port = Port(call, is_output, source if reference() is tensor else None)
+        (call.outputs if is_output else call.inputs).append(port)
+        self.ports.append(port)
+        port.is_boolean = keras.backend.standardize_dtype(tensor.dtype) == "bool"
+        if not self._taps.can_tap(tensor):
+            return tensor
+        if keras.backend.is_float_dtype(tensor.dtype) and (
+            is_output or self._probe.taps_input(port)
+        ):
+            original = tensor
+            tensor = self._taps.tap(
+                self._probe.prepare(port, tensor), _PortListener(port, self._probe)
+            )
+            tapping.carry_attributes(original, tensor, logits=self._probe.keeps_logits)
+            if not is_output and port.source is None:
+                self._seen[id(original)] = (weakref.ref(original), port)
+            port.tapped, port.bypassed = True, tapping.has_logits(tensor)
+        elif not is_output and port.source is not None:
+            return tensor
+        if is_output:
+            earlier = self._outputs_named[call.path]
+            self._outputs_named[call.path] += 1
+            port.name = f"{call.path}:{earlier}" if earlier else call.path
+        self._seen[id(tensor)] = (weakref.ref(tensor), port)
+        return tensor
+
+    def _read(self, record: LossCall, attribute: str, tensor: Any) -> None:
+        if self._taps.can_tap(tensor):
+            self._taps.tap(ops.stop_gradient(tensor), _FieldListener(record, attribute))
+
+    def _on_add_loss(self, original: Any, layer: Any, loss: Any) -> Any:
+        # An activity regularizer adds its loss just after the layer's call has ended.
+        call = next(
+            (c for c in [self._current, *self.calls[-1:]] if c and c.operation is layer), None
+        )
+        if call and self._probe.reads_losses and not self._muted:
+            for term in keras.tree.flatten(loss):
+                self.added_losses.append((call, record := LossCall(call.path)))
+                self._read(record, "values", term)
+        return original(layer, loss)
+
+    def _on_loss(
+        self, original: Any, loss: Any, /, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self._probe.reads_losses or tapping.is_shape_inference((y_true, y_pred)):
+            return original(loss, y_true, y_pred, *args, **kwargs)
+        self.losses.append(record := LossCall(loss.name))
+        if _takes_integer_labels(loss) and ops.is_tensor(y_pred):
+            y_true = self._check_labels(record, loss.get_config(), y_true, y_pred)
+
+        def on_call(original_call: Any, *arguments: Any, **keywords: Any) -> Any:
+            values = original_call(*arguments, **keywords)
+            self._read(record, "values", values)
+            return values
+
+        with intercept({(type(loss), "call"): on_call}):
+            return self._probe.prepare_loss(original(loss, y_true, y_pred, *args, **kwargs))
+
+    def _check_labels(self, record: LossCall, config: Any, y_true: Any, y_pred: Any) -> Any:
+        """Records the labels and replaces those out of range, on which some kernels raise."""
+        record.classes = y_pred.shape[config.get("axis", -1)]
+        record.ignored_class = config.get("ignore_class")
+        labels = ops.cast(y_true, "float32")
+        self._read(record, "labels", labels)
+        valid = ops.logical_and(labels > -1, labels < record.classes)
+        if record.ignored_class is not None:
+            valid = ops.logical_or(valid, labels == record.ignored_class)
+        return ops.where(valid, labels, 0.0)
+
+
+def trace_step(model: keras.Model, batch: Any, probe: Probe, training: bool = True) -> Trace:
+    """Rehearses `model`'s training step on `batch` under `probe`."""
+    # A rehearsal runs the step again while its loss scale overflows. The last run counts.
+    recorder = _Recorder(model, probe)
+
+    def around(step: Callable[[], None]) -> None:
+        nonlocal recorder
+        recorder = _Recorder(model, probe)
+        with recorder.recording():
+            step()
+
+    with Rehearsal(model, training, around=around) as rehearsal, tapping.taps().session():
+        result = rehearsal.run(batch)
+    return Trace(
+        calls=recorder.calls,
+        ports=recorder.ports,
+        losses=recorder.losses,
+        added_losses=recorder.added_losses,
+        loss=result.loss,
+        loss_is_finite=result.loss_is_finite,
+        loss_scale=result.loss_scale or 1.0,
+        norms={
+            id(result.variables[name]): norm
+            for name, norm in result.norms.items()
+            if name not in result.missing
+        },
+    )
+
+
+def float_arrays(structure: Any) -> list[np.ndarray]:
+    arrays = []
+    for leaf in keras.tree.flatten(structure):
+        if hasattr(leaf, "dtype") and keras.backend.is_float_dtype(leaf.dtype):
+            array = leaf if isinstance(leaf, np.ndarray) else backend().to_numpy(leaf)
+            arrays.append(array if array.dtype == np.float64 else array.astype(np.float32))
+    return arrays

@@ -1,0 +1,153 @@
+"""The pass over the data."""
+
+from __future__ import annotations
+
+import array
+import itertools
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_gradcb._analysis.dry_run import (
+    Rehearsal,
+    Rehearsed,
+    check_model,
+    is_endless,
+    read_batches,
+)
+from keras_gradcb._analysis.survey.result import GradientSurvey
+from keras_gradcb._stats.noise import noise_scale
+from keras_gradcb._stats.totals import Totals
+from keras_gradcb._utils import arguments
+
+
+def survey_gradients(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    batch_size: int = 32,
+    steps: int | None = None,
+    training: bool = True,
+    verbose: int | str = "auto",
+) -> GradientSurvey:
+    """Measures the gradient of every batch at the current weights, and changes nothing.
+
+    Args:
+        model: A compiled model. If it has its own `train_step`, that step's objective is used.
+        x: Inputs, in any form that `fit` takes. They are read in order, so shuffle sorted data.
+        y: Targets, as in `fit`.
+        sample_weight: Weights of the rows, as in `fit`.
+        batch_size: Rows in a batch of arrays. Norms depend on it, so give the one you train with.
+            A dataset, generator or loader makes its own batches.
+        steps: The most batches to read. Endless data needs it.
+        training: Whether layers such as dropout act as in training or as in inference.
+        verbose: 0 for silence, 1 or `"auto"` for a progress bar, 2 for one line at the end.
+
+    Returns:
+        A `GradientSurvey`.
+
+    Example:
+
+    ```python
+    survey = gradcb.survey_gradients(model, x, y, batch_size=32)
+    print(survey)
+    optimizer = keras.optimizers.SGD(0.1, global_clipnorm=survey.suggest_global_clipnorm())
+    ```
+    """
+    check_model(model)
+    batch_size = arguments.integer("batch_size", batch_size, 1)
+    training = arguments.flag("training", training)
+    verbose = arguments.choice("verbose", verbose, ("auto", 0, 1, 2))
+    if steps is not None:
+        steps = arguments.integer("steps", steps, 1)
+    elif is_endless(x):
+        raise ValueError(arguments.rejection("steps", "given when the data is endless", steps))
+
+    tally = _Tally()
+    with (
+        read_batches(x, y, sample_weight, batch_size) as (batches, available),
+        Rehearsal(model, training, compiled=True) as rehearsal,
+    ):
+        target = min((count for count in (steps, available) if count is not None), default=None)
+        bar = keras.utils.Progbar(target, verbose=1 if verbose == "auto" else verbose)
+        for batch in itertools.islice(batches, steps):
+            result = rehearsal.run(batch)
+            counted = tally.add(result)
+            if verbose:
+                shown = [("gradient_norm", result.global_norm)] if counted else []
+                bar.update(tally.batches, shown, finalize=False)
+            del result  # Or two batches' gradients would be held at once.
+        if verbose:
+            bar.target = tally.batches
+            bar.update(tally.batches, finalize=True)
+    return tally.survey()
+
+
+class _Tally:
+    """What the batches so far have shown."""
+
+    def __init__(self) -> None:
+        self.batches = 0
+        self._totals = Totals()
+        self._variables: dict[str, Any] = {}
+        self._rows = array.array("q")
+        self._global_norms = array.array("d")
+        self._norms: dict[str, array.array] = {}
+        self._nonfinite: list[int] = []
+
+    def add(self, result: Rehearsed) -> bool:
+        """Returns whether the batch counts in the statistics."""
+        for name, variable in result.variables.items():
+            if name not in self._variables:
+                _refuse_complex(name, variable)
+                self._variables[name] = variable
+                self._norms[name] = array.array("d", [0.0]) * self.batches
+        for name, norms in self._norms.items():
+            norms.append(result.norms.get(name, 0.0))
+        self._global_norms.append(result.global_norm)
+        self._rows.append(result.rows)
+        finite = math.isfinite(result.global_norm) and result.loss_is_finite
+        if not finite:
+            self._nonfinite.append(self.batches)
+        elif result.gradients:
+            self._totals.add(result.gradients, result.rows)
+        self.batches += 1
+        return finite
+
+    def survey(self) -> GradientSurvey:
+        totals = self._totals
+        totals.flush()
+        global_norms = np.array(self._global_norms)
+        rows = np.delete(np.array(self._rows), self._nonfinite)
+        noise = noise_scale(
+            np.delete(global_norms, self._nonfinite), rows, totals.norm_of_weighted_sum()
+        )
+        sums, mean_abs = {}, {}
+        for name, variable in self._variables.items():
+            reached = name in totals.sums
+            sums[name] = totals.sums[name] if reached else np.zeros(tuple(variable.shape))
+            mean_abs[name] = totals.absolutes[name] if reached else np.zeros(tuple(variable.shape))
+            mean_abs[name] /= len(rows) or math.nan
+        return GradientSurvey(
+            global_norms=global_norms,
+            norms={name: np.array(norms) for name, norms in self._norms.items()},
+            sums=sums,
+            mean_abs=mean_abs,
+            nonfinite_batches=self._nonfinite,
+            noise_scale=noise,
+            _magnitudes=totals.magnitudes,
+            _variables=self._variables,
+            _samples=sum(self._rows),
+        )
+
+
+def _refuse_complex(name: str, variable: Any) -> None:
+    if "complex" in str(variable.dtype):
+        raise TypeError(
+            "A survey ranks gradients by value for clipping, so it needs real weights. For the "
+            f"norms, pass `GradientHistory` to `fit`. Received: '{name}' of type {variable.dtype}"
+        )

@@ -1,0 +1,164 @@
+"""JAX's arrays."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from keras_gradcb._backend.jax import runner as jax_runner
+from keras_gradcb._backend.jax import step as jax_steps
+from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Runner, Tensor
+from keras_gradcb._step.instrumented import Watcher
+
+# Where `take_current_trace` and `set_current_trace` are depends on the version.
+_core = jax.extend.core if hasattr(jax.extend.core, "take_current_trace") else jax.core
+
+_LARGE_GRADIENT = 1 << 19
+_LONG_ROW = 512
+
+
+class _RefCell(Cell):
+    def __init__(self, trace: Any, like: Tensor) -> None:
+        with _core.set_current_trace(trace):
+            self._ref = jax.new_ref(jnp.zeros(like.shape, like.dtype))
+
+    def read(self) -> Tensor:
+        return self._ref[...]
+
+    def write(self, value: Tensor) -> None:
+        self._ref[...] = value
+
+
+class JaxBackend(Backend):
+    xp = jnp
+    is_stateless = True
+    is_asynchronous = True
+
+    def scope(self) -> Any:
+        with _core.take_current_trace() as trace:
+            return trace
+
+    def nested_cell(self, outer_scope: Any, like: Tensor) -> Cell:
+        return _RefCell(outer_scope, like)
+
+    def cond(self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return jax_steps.cond(condition, then, otherwise)
+
+    def as_gradient(self, value: Any) -> Tensor:
+        if isinstance(value, keras.Variable):
+            value = value.value
+        if not isinstance(value, jax.Array):
+            value = value.todense() if hasattr(value, "todense") else jnp.asarray(value)
+        is_wide = value.dtype in (np.float32, np.float64, np.complex64, np.complex128)
+        return value if is_wide else value.astype(jnp.float32)
+
+    def times(self, gradient: Tensor, factor: Any) -> Tensor:
+        return gradient * jnp.asarray(factor, gradient.dtype)
+
+    def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        return list(map(_sum_of_squares, gradients))
+
+    def rescaled_squares(
+        self, gradients: Sequence[Tensor], squares: Tensor, factors: Tensor
+    ) -> Tensor:
+        """One pass for each distinct factor, so XLA compiles a kernel a shape, not a variable."""
+        if not self.is_tracing():
+            return super().rescaled_squares(gradients, squares, factors)
+
+        def one_pass(carry: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            known, pending = carry
+            factor = factors[jnp.argmax(pending)]
+            sums = self.join(self.sums_of_squares([self.times(g, factor) for g in gradients]))
+            return jnp.where(factors == factor, sums, known), pending & (factors != factor)
+
+        start = squares, factors != 1
+        return jax.lax.while_loop(lambda carry: carry[1].any(), one_pass, start)[0]
+
+    def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [jnp.where(jnp.isfinite(tensor).all(), 0.0, jnp.nan) for tensor in tensors]
+
+    def join(self, parts: Sequence[Any]) -> Tensor:
+        wide = any(getattr(part, "dtype", None) == jnp.float64 for part in parts)
+        dtype = jnp.float64 if wide else jnp.float32
+        return jnp.concatenate([jnp.asarray(p, dtype).reshape(-1) for p in parts or [()]])
+
+    def make_runner(self, watcher: Watcher) -> Runner:
+        return jax_runner.JaxRunner(watcher)
+
+    def open_group(self, runner: Any, *args: Any) -> Group:
+        return jax_runner.JaxGroup(runner, *args)
+
+    def make_rehearsal(
+        self, watcher: Watcher, batch: Any, compiled: bool
+    ) -> Callable[[Any, np.ndarray], Outcome]:
+        return jax_runner.make_rehearsal(watcher, batch, compiled)
+
+    def batches(self, adapter: Any) -> Iterable[Any]:
+        return (jax.tree.map(jax.device_put, batch) for batch in adapter.get_jax_iterator())
+
+    def compile(
+        self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
+    ) -> Callable[..., Any]:
+        @functools.partial(jax.jit, donate_argnums=range(1, 1 + consumes))
+        def pure(values: list[Tensor], *args: Any) -> Any:
+            with keras.StatelessScope(list(zip(reads, values, strict=True))):
+                return function(*args)
+
+        return lambda *args: pure([variable.value for variable in reads], *args)
+
+    def is_tracing(self) -> bool:
+        here = self.scope()
+        with jax.ensure_compile_time_eval(), jax.core.eval_context():
+            return here is not self.scope()
+
+    def sync(self, model: Any) -> None:
+        jax_runner.sync(model)
+
+    def copy(self, variable: Any) -> Tensor:
+        # The next step takes over the variable's own buffer.
+        if self.count_processes() > 1:
+            return jnp.copy(variable.value)
+        # Unlike `jnp.copy`, this need not be compiled for each shape.
+        return jax.device_put(variable.value, may_alias=False)
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        if hasattr(tensor, "todense"):
+            tensor = tensor.todense()
+        if isinstance(tensor, jax.Array) and not (
+            tensor.is_fully_addressable or tensor.is_fully_replicated
+        ):
+            from jax.experimental import multihost_utils
+
+            return multihost_utils.process_allgather(tensor, tiled=True)
+        return np.asarray(tensor)
+
+    def on_host(self, tensor: Tensor) -> bool:
+        return tensor.is_fully_replicated and all(d.platform == "cpu" for d in tensor.devices())
+
+    def bincount(self, indices: Tensor, bins: int) -> Tensor:
+        return jnp.zeros(bins, jnp.int32).at[indices].add(1)
+
+    def count_processes(self) -> int:
+        return jax.process_count()
+
+    def is_first_process(self) -> bool:
+        return jax.process_index() == 0
+
+
+def _sum_of_squares(gradient: Tensor) -> Tensor:
+    if jnp.iscomplexobj(gradient):
+        return _sum_of_squares(gradient.real) + _sum_of_squares(gradient.imag)
+    squares = jnp.square(gradient)
+    wide = gradient.size >= _LARGE_GRADIENT and gradient.shape[-1] >= _LONG_ROW
+    if wide and jax.default_backend() == "cpu":
+        # Row by row is faster there than XLA's own square tiles.
+        squares = jax.lax.optimization_barrier(jnp.sum(squares, axis=-1))
+    return jnp.sum(squares)
+
+
+BACKEND = JaxBackend()

@@ -1,0 +1,204 @@
+"""Feeds JAX's train step: donated buffers, `steps_per_execution` and dry runs."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from keras_gradcb._backend.jax.step import JaxStep, state_variables
+from keras_gradcb._backend.lookahead import Lookahead
+from keras_gradcb._backend.protocol import Group, Outcome, Runner, Tensor
+from keras_gradcb._keras import internals
+from keras_gradcb._step import row as layout
+from keras_gradcb._step.instrumented import Watcher
+
+_STATE_KEYS = (
+    "trainable_variables",
+    "non_trainable_variables",
+    "optimizer_variables",
+    "metrics_variables",
+)
+
+
+def sync(model: Any) -> None:
+    if hasattr(model, "train_step"):
+        (getattr(model, "state_sync", None) or internals.private(model, "jax_state_sync"))()
+
+
+def _read_state(model: Any) -> tuple[list[Tensor], ...]:
+    return tuple([v.value for v in group] for group in state_variables(model))
+
+
+class JaxRunner(Runner):
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        model = watcher.model
+        internals.private(model, "_jax_state_synced")
+        self._function = internals.make_train_function(
+            model, JaxStep(watcher).run, steps_per_execution=1
+        )
+        self.compiled = watcher.is_compiled
+        self.run = jax.jit(self._run, donate_argnums=0) if self.compiled else self._run
+        self.run_fused = jax.jit(self._run_fused, donate_argnums=0)
+
+    @functools.cached_property
+    def places(self) -> dict[int, tuple[int, int]]:
+        """Where each variable's value is in the state, by the variable's `id`."""
+        groups = enumerate(state_variables(self.watcher.model))
+        return {id(v): (i, j) for i, group in groups for j, v in enumerate(group)}
+
+    def _run(self, state: Any, batch: Any, controls: Tensor = None) -> tuple[Any, Any]:
+        """Returns the state first: donated buffers go to the first outputs of their shape.
+
+        If the gradients took them, every weight and slot would be copied in every step.
+        """
+        outputs, state = self._function(state, iter([(batch, controls)]))
+        return state, outputs
+
+    def _run_fused(self, state: Any, stack: Any, start: Tensor, stop: Tensor) -> tuple:
+        """Keras' own loop shows only its last step, and cannot leave at a bad one."""
+
+        def run(state: Any, index: Tensor) -> tuple[Any, Any]:
+            state, outputs = self._run(state, jax.tree.map(lambda x: x[index], stack))
+            ((key, parts),) = outputs.items()
+            return {key: {"logs": parts["logs"], "row": parts["row"]}}, state
+
+        def row_of(outputs: Any) -> Tensor:
+            return self.watcher.open(outputs)[1]["row"]
+
+        def more(carry: tuple) -> Tensor:
+            index, outputs, _, _ = carry
+            return (index < stop) & (row_of(outputs)[layout.STEP_BAD] == 0)
+
+        def body(carry: tuple) -> tuple:
+            index, _, rows, state = carry
+            outputs, state = run(state, index)
+            return index + 1, outputs, rows.at[index].set(row_of(outputs)), state
+
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, state, start)[0])
+        rows = jnp.stack([row_of(blank)] * _stack_size(stack))
+        _, outputs, rows, state = jax.lax.while_loop(more, body, (start, blank, rows, state))
+        return outputs, rows, state
+
+
+def _stack_size(stack: Any) -> int:
+    return jax.tree.leaves(stack)[0].shape[0]
+
+
+def _stacks_batches() -> bool:
+    """Whether Keras hands `train_function` a whole group at once, as newer versions do."""
+    adapter = internals.private("trainers.data_adapters.data_adapter", "DataAdapter")
+    return "super_batch" in adapter.get_jax_iterator.__code__.co_varnames
+
+
+class JaxGroup(Group):
+    def __init__(self, runner: JaxRunner, state: Any, iterator: Iterator[Any]) -> None:
+        self.runner = runner
+        self._model = runner.watcher.model
+        self._batches = iterator
+        self._lookahead = iterator if runner.compiled and isinstance(iterator, Lookahead) else None
+        self._stack = None
+        self._position = 0
+        self.is_eager = not runner.compiled
+        self._keep(tuple(map(list, state)))
+        if self._model.steps_per_execution > 1 and _stacks_batches():
+            group = next(iterator)
+            # Batches of unequal shapes come as a list.
+            if isinstance(group, list):
+                self._batches = iter(group)
+            else:
+                self._stack = group
+                self.can_fuse = runner.compiled
+
+    def _keep(self, state: Any) -> None:
+        """Hands the model its newest buffers at once, since the last ones were donated."""
+        self._state = state
+        vars(self._model).update(
+            _jax_state=dict(zip(_STATE_KEYS, state, strict=True)), _jax_state_synced=False
+        )
+
+    def _after_dispatch(self, state: Any) -> None:
+        self._keep(state)
+        if self._lookahead is not None:
+            self._lookahead.fetch()
+
+    def _current_state(self) -> Any:
+        # A callback that read the model may have changed it too.
+        return _read_state(self._model) if self._model._jax_state_synced else self._state
+
+    def _stacked(self, index: int) -> Any:
+        return jax.tree.map(lambda x: x[index], self._stack)
+
+    def next_batch(self) -> Any:
+        if self._stack is None:
+            return next(self._batches)
+        if self._position == _stack_size(self._stack):
+            raise StopIteration
+        self._position += 1
+        return self._stacked(self._position - 1)
+
+    def run(self, batch: Any, controls: np.ndarray | None, keeps_gradients: bool) -> Outcome:
+        state, outputs = self.runner.run(self._current_state(), batch, controls)
+        self._after_dispatch(state)
+        return self.runner.watcher.unpack(outputs, batch)
+
+    def run_fused(self, limit: int) -> list[Outcome]:
+        start, stop = self._position, min(self._position + limit, _stack_size(self._stack))
+        if start == stop:
+            return []
+        outputs, rows, state = self.runner.run_fused(
+            self._current_state(), self._stack, start, stop
+        )
+        self._after_dispatch(state)
+        shape, parts = self.runner.watcher.open(outputs)
+        outcomes = []
+        for row in self.runner.watcher.backend.to_numpy(rows)[start:stop]:
+            outcomes.append(Outcome(None, shape, row))
+            self._position += 1
+            if outcomes[-1].bad:
+                outcomes[-1].batch = self._stacked(self._position - 1)
+                break
+        outcomes[-1].logs = parts["logs"]
+        return outcomes
+
+    def value_of(self, variable: Any) -> Tensor:
+        if self._model._jax_state_synced or id(variable) not in self.runner.places:
+            return variable.value
+        group, index = self.runner.places[id(variable)]
+        return self._state[group][index]
+
+    def result(self, logs: Any) -> Any:
+        if self._lookahead is None:
+            return logs, self._state
+        # `fit` searches lists for layers, array by array, while the device waits. Only we get
+        # these back: with a lookahead there is no user code that could replace the step.
+        return logs, tuple(map(collections.UserList, self._state))
+
+
+def make_rehearsal(
+    watcher: Watcher, batch: Any, compiled: bool
+) -> Callable[[Any, np.ndarray], Outcome]:
+    model = watcher.model
+    spare = internals.spare_loss(model)
+    with internals.shadowed(model, **spare):
+        internals.build_symbolically(model, batch)
+        state = list(_read_state(model))
+    step = JaxStep(watcher)
+
+    def carried(state: Any, data: Any) -> tuple[Any, Any]:
+        with internals.shadowed(model, **spare):
+            outputs, state = step.run(tuple(map(list, state)), data)
+        return outputs, state[1]
+
+    function = jax.jit(carried) if compiled and not model.run_eagerly else carried
+
+    def run(batch: Any, controls: np.ndarray) -> Outcome:
+        # Seeds and recurrent state go on from batch to batch, but never reach the model.
+        outputs, state[1] = function(state, (batch, controls))
+        return watcher.unpack(outputs)
+
+    return run

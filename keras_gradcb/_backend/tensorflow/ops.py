@@ -1,0 +1,202 @@
+"""TensorFlow's tensors."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Runner, Tensor
+from keras_gradcb._backend.tensorflow import dry_run as tensorflow_rehearsal
+from keras_gradcb._backend.tensorflow import runner as tensorflow_runner
+from keras_gradcb._backend.tensorflow import state as tensorflow_state
+from keras_gradcb._keras import internals
+from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.state import Foreign
+
+
+class _VariableCell(Cell):
+    def __init__(self, graph: Any, like: Tensor) -> None:
+        # `tf.Variable` would be refused in any trace but a function's first.
+        with tf.init_scope():
+            self._variable = ResourceVariable(tf.zeros(like.shape, like.dtype), trainable=False)
+        # A graph holds its variables only weakly.
+        graph.add_to_collection("gradcb_cells", self._variable)
+
+    def read(self) -> Tensor:
+        return self._variable.read_value()
+
+    def write(self, value: Tensor) -> None:
+        self._variable.assign(value)
+
+    def take(self) -> Tensor:
+        value = self.read()
+        self.write(tf.zeros_like(value))
+        return value
+
+
+class TensorFlowBackend(Backend):
+    def opaque(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return tf.autograph.experimental.do_not_convert(function)
+
+    def scope(self) -> Any:
+        return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+    def nested_cell(self, outer_scope: Any, like: Tensor) -> Cell:
+        return _VariableCell(outer_scope, like)
+
+    def as_gradient(self, value: Any) -> Tensor:
+        if isinstance(value, tf.IndexedSlices):
+            return _with_values(value, self.as_gradient(value.values))
+        if isinstance(value, tf.RaggedTensor):
+            value = value.flat_values
+        value = tf.convert_to_tensor(value)
+        return (
+            value
+            if value.dtype == tf.float64 or value.dtype.is_complex
+            else tf.cast(value, tf.float32)
+        )
+
+    def times(self, gradient: Tensor, factor: Any) -> Tensor:
+        if isinstance(gradient, tf.IndexedSlices):
+            return _with_values(gradient, self.times(gradient.values, factor))
+        gradient = tf.convert_to_tensor(gradient)
+        return gradient * tf.cast(
+            factor if tf.is_tensor(factor) else np.asarray(factor), gradient.dtype
+        )
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return gradient
+        return tf.math.unsorted_segment_sum(
+            gradient.values, gradient.indices, gradient.dense_shape[0]
+        )
+
+    def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        # `l2_loss` is the one kernel that squares and sums in a single pass.
+        return [2 * tf.nn.l2_loss(_real_parts(_distinct_rows(gradient))) for gradient in gradients]
+
+    def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        values = (_real_parts(self.as_gradient(tensor)) for tensor in tensors)
+        # Not `x * 0`, which graph optimizers fold to 0.
+        return [
+            v if v.shape.rank == 0 else tf.where(tf.reduce_all(tf.math.is_finite(v)), 0.0, np.nan)
+            for v in values
+        ]
+
+    def join(self, parts: Sequence[Any]) -> Tensor:
+        wide = any(
+            getattr(part, "dtype", None) == tf.float64 for part in parts if tf.is_tensor(part)
+        )
+        dtype = tf.float64 if wide else tf.float32
+        tensors = [
+            tf.cast(p, dtype) if tf.is_tensor(p) else tf.constant(float(p), dtype) for p in parts
+        ]
+        if all(tensor.shape.rank == 0 for tensor in tensors):
+            return tf.stack(tensors) if tensors else tf.zeros([0], dtype)
+        return tf.concat([t if t.shape.rank == 1 else tf.reshape(t, [1]) for t in tensors], 0)
+
+    def unstack(self, vector: Tensor) -> list[Tensor]:
+        return tf.unstack(vector)
+
+    def count_rows(self, tensor: Tensor) -> Any:
+        return tf.cast(tf.shape(tensor)[0], tf.int32)
+
+    def make_runner(self, watcher: Watcher) -> Runner:
+        return tensorflow_runner.TensorFlowRunner(watcher)
+
+    def open_group(self, runner: Any, *args: Any) -> Group:
+        return tensorflow_runner.TensorFlowGroup(runner, *args)
+
+    def make_rehearsal(
+        self, watcher: Watcher, batch: Any, compiled: bool
+    ) -> Callable[[Any, np.ndarray], Outcome]:
+        return tensorflow_rehearsal.make_rehearsal(watcher, batch, compiled)
+
+    def batches(self, adapter: Any) -> Iterable[Any]:
+        dataset = adapter.get_tf_dataset()
+        given = internals.private("trainers.data_adapters.tf_dataset_adapter", "TFDatasetAdapter")
+        if not isinstance(adapter, given):
+            # Keras' own pipelines need no tuning, and the tuner can take seconds to shut down.
+            options = tf.data.Options()
+            options.autotune.enabled = False
+            dataset = dataset.with_options(options)
+        return map(tensorflow_runner.without_optionals, dataset)
+
+    def compile(
+        self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
+    ) -> Callable[..., Any]:
+        return tf.function(function, autograph=False, reduce_retracing=True)
+
+    def is_tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def copy(self, variable: Any) -> Tensor:
+        # TensorFlow copies on write, so this costs nothing until the variable changes.
+        return tf.convert_to_tensor(
+            variable.value if isinstance(variable, keras.Variable) else variable
+        )
+
+    def foreign_state(self, layer: Any) -> Iterable[Foreign]:
+        return tensorflow_state.foreign_state(layer)
+
+    def preserving_generators(self) -> contextlib.AbstractContextManager:
+        return tensorflow_state.separate_random_stream()
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        if isinstance(tensor, tf.SparseTensor):
+            tensor = tf.sparse.to_dense(tf.sparse.reorder(tensor))
+        elif isinstance(tensor, tf.RaggedTensor):
+            tensor = tensor.to_tensor()
+        elif isinstance(tensor, np.ndarray):
+            return tensor
+        tensor = tf.convert_to_tensor(self.dense(tensor))
+        # `numpy()` would copy once more.
+        return np.asarray(tensor._numpy())
+
+    def on_host(self, tensor: Tensor) -> bool:
+        return "CPU" in tensor.device
+
+    def bincount(self, indices: Tensor, bins: int) -> Tensor:
+        return tf.math.bincount(indices, minlength=bins, maxlength=bins)
+
+    def check_numerics(self, norms: Sequence[float], message: str) -> Exception | None:
+        # Eagerly, because XLA drops this op from a compiled step.
+        try:
+            tf.debugging.check_numerics(tf.constant(list(norms), tf.float64), message)
+        except tf.errors.InvalidArgumentError as error:
+            return error.with_traceback(None)
+        return None
+
+    def write_remote(self, directory: str, name: str, content: bytes) -> None:
+        # TensorFlow brings `gs://` along, but knows neither `s3://` nor fsspec's file systems.
+        if directory.partition("://")[0] not in tf.io.gfile.get_registered_schemes():
+            return super().write_remote(directory, name, content)
+        tf.io.gfile.makedirs(directory)
+        with tf.io.gfile.GFile(f"{directory}/{name}", "wb") as file:
+            file.write(content)
+
+
+def _with_values(slices: Any, values: Tensor) -> Tensor:
+    return tf.IndexedSlices(values, slices.indices, slices.dense_shape)
+
+
+def _real_parts(tensor: Tensor) -> Tensor:
+    if not tensor.dtype.is_complex:
+        return tensor
+    return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)])
+
+
+def _distinct_rows(gradient: Tensor) -> Tensor:
+    """Sums repeated rows into the first of them. Unlike `tf.unique`, this has static shapes."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    count = tf.shape(gradient.indices)[0]
+    first = tf.math.unsorted_segment_min(tf.range(count), gradient.indices, gradient.dense_shape[0])
+    return tf.math.unsorted_segment_sum(gradient.values, tf.gather(first, gradient.indices), count)
+
+
+BACKEND = TensorFlowBackend()

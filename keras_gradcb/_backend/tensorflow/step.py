@@ -1,0 +1,229 @@
+"""TensorFlow's train step, on one replica or several."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_gradcb._backend.protocol import Tensor
+from keras_gradcb._backend.tensorflow.state import OwnWrites, Snapshot
+from keras_gradcb._keras import internals, optimizers, patches
+from keras_gradcb._keras.optimizers import ApplyCall
+from keras_gradcb._step.examine import Step, Verdict
+from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.losses import LossNotes
+
+_Function = type(tf.function(lambda: None))
+_THREADED = (
+    tf.distribute.MirroredStrategy,
+    tf.distribute.experimental.CentralStorageStrategy,
+    tf.distribute.MultiWorkerMirroredStrategy,
+)
+
+
+def _replicas() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def _merges() -> bool:
+    """Whether an optimizer leaves its replica's thread, which it cannot do inside a `cond`.
+
+    It does so even on a single device.
+    """
+    return _replicas() > 1 or isinstance(tf.distribute.get_strategy(), _THREADED)
+
+
+@dataclasses.dataclass(eq=False)
+class _Sealed:
+    """Keeps `merge_call` from taking a value apart."""
+
+    value: Any
+
+
+def _across_replicas(function: Callable[[list[Any]], Any], value: Any = None) -> Any:
+    """Calls `function` once, with each replica's value, and gives all of them its result."""
+    if not _merges():
+        return function([value])
+
+    def merged(strategy: Any, values: Any) -> _Sealed:
+        return _Sealed(
+            function([sealed.value for sealed in strategy.experimental_local_results(values)])
+        )
+
+    return tf.distribute.get_replica_context().merge_call(merged, args=(_Sealed(value),)).value
+
+
+def _sum_over_replicas(gradients: list[Tensor]) -> list[Tensor]:
+    if _replicas() == 1:
+        return gradients
+    present = [gradient for gradient in gradients if gradient is not None]
+    sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))
+    return [None if gradient is None else next(sums) for gradient in gradients]
+
+
+class TensorFlowStep:
+    """The function that Keras compiles in place of `train_step`."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._train_step = watcher.model.train_step
+        # First values of the variables that an eager step creates, by `id`. A traced step
+        # needs none: TensorFlow traces it again once they exist.
+        self.created: dict[int, Tensor] = {}
+        # XLA rounds the update differently once a gradient is itself an output. Handing out its
+        # negative keeps training bit-identical, which the guard's `cond` does not allow anyway.
+        self.negates = watcher.model.jit_compile and not (watcher.plan.guard or watcher.rehearsal)
+
+    @tf.autograph.experimental.do_not_convert
+    def run(self, data: tuple[Any, Tensor]) -> Any:
+        watcher = self._watcher
+        batch, controls = data
+
+        def begin(_: list[Any]) -> tuple[Step, Snapshot]:
+            self.created.clear()
+            snapshot = Snapshot(watcher)
+            return watcher.begin(controls, snapshot.read), snapshot
+
+        step, snapshot = _across_replicas(begin)
+        notes = LossNotes(watcher.backend, can_nest=_replicas() == 1)
+        writes = OwnWrites(snapshot)
+        handlers = {
+            **(writes.handlers() if watcher.plan.guard else {}),
+            **(_custom_step_handlers(notes) if watcher.custom_step else {}),
+        }
+        with self._noting_new_variables(snapshot):
+            logs, extra = watcher.run(
+                step,
+                notes,
+                batch,
+                lambda: self._train_step(batch),
+                {"apply": functools.partial(writes.unnoted, self._apply, step)},
+                handlers,
+            )
+        logs, returned = watcher.take_returned(logs)
+        if returned is not None:
+            returned = _sum_over_replicas(returned)
+
+        def conclude(replicas: list[tuple[Any, Any]]) -> dict[str, Any]:
+            all_logs = [entry for entry, _ in replicas]
+            bad = watcher.conclude(step, all_logs, replicas[0][1], late=watcher.custom_step)
+            if watcher.plan.guard:
+                _run_if(bad, snapshot.restore)
+            return watcher.pack(step, bad, None, extra)
+
+        ((key, outputs),) = _across_replicas(conclude, (logs, returned)).items()
+        if self.negates:
+            outputs["gradients"] = [watcher.backend.times(g, -1) for g in outputs["gradients"]]
+        return {key: {**outputs, "logs": logs}}
+
+    @contextlib.contextmanager
+    def _noting_new_variables(self, snapshot: Snapshot) -> Iterator[None]:
+        def create(make: Callable[..., Any], **kwargs: Any) -> Any:
+            variable = make(**kwargs)
+            self.created[id(variable)] = variable.read_value()
+            snapshot.note_new_variable()
+            return variable
+
+        watching = tf.executing_eagerly() and _replicas() == 1
+        with tf.variable_creator_scope(create) if watching else contextlib.nullcontext():
+            yield
+
+    def _apply(
+        self, step: Step, original: Callable, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        call = optimizers.read_apply(optimizer, args, kwargs)
+        if call.is_void():
+            return call.make(original, optimizer, call.gradients)
+        if not self._watcher.rehearsal:
+            optimizers.build(optimizer, call.variables)
+        merges = _merges()
+
+        def examine(replicas: list[tuple[ApplyCall, list[Tensor]]]) -> Any:
+            verdict = step.examine(optimizer, replicas[0][1], call.variables)
+
+            def apply(own: ApplyCall, gradients: list[Tensor]) -> Any:
+                return own.make(original, optimizer, step.clipped(verdict, gradients))
+
+            if self._watcher.rehearsal:
+                return None
+            if not merges:
+                return _run_if(verdict.proceed, lambda: apply(call, call.gradients))
+            return _run_if(
+                verdict.proceed,
+                lambda: _apply_on_replicas(step, verdict, optimizer, apply, replicas),
+            )
+
+        return _across_replicas(examine, (call, _sum_over_replicas(call.gradients)))
+
+
+def _apply_on_replicas(
+    step: Step,
+    verdict: Verdict,
+    optimizer: Any,
+    apply: Callable[[ApplyCall, list[Tensor]], Any],
+    replicas: list[tuple[ApplyCall, list[Tensor]]],
+) -> None:
+    """Updates from the sums that were measured, so that the optimizer need not sum again."""
+    needs_shares = len(replicas) == 1 or _acts_on_shares(optimizer)
+
+    def update(sealed: _Sealed) -> None:
+        call, summed = sealed.value
+        own = call.gradients
+        if needs_shares and len(replicas) > 1 and tf.is_tensor(verdict.overflow):
+            # The scaler checks the first replica only, which must learn of any overflow.
+            poison = tf.where(verdict.overflow, np.nan, 1.0)
+            own = [g if g is None else step.backend.times(g, poison) for g in own]
+        apply(call, own if needs_shares else summed)
+
+    strategy = tf.distribute.get_strategy()
+    sealed = _Sealed(replicas[0])
+    if len(replicas) > 1:
+        sealed = strategy.experimental_distribute_values_from_function(
+            lambda context: _Sealed(replicas[context.replica_id_in_sync_group])
+        )
+    with contextlib.ExitStack() as stack:
+        for inner in [] if needs_shares else optimizers.innermost(optimizer):
+            internals.private(inner, "_all_reduce_sum_gradients")
+            stack.enter_context(internals.shadowed(inner, _all_reduce_sum_gradients=list))
+        strategy.extended.call_for_each_replica(update, (sealed,))
+
+
+def _acts_on_shares(optimizer: Any) -> bool:
+    """Keras clips and unscales before it sums. Then a sum cannot stand in for the shares."""
+    if optimizers.clips(optimizer) or not optimizers.is_from_keras(optimizer):
+        return True
+    scale = 1.0 if optimizers.is_dynamic_scaler(optimizer) else optimizers.loss_scale(optimizer)
+    return math.frexp(scale or 1.0)[0] != 0.5
+
+
+def _run_if(condition: Any, action: Callable[[], Any]) -> Any:
+    """Returns the action's result, unless the condition is known only as the graph runs."""
+
+    def act() -> None:
+        action()
+
+    if tf.is_symbolic_tensor(condition):
+        return tf.cond(condition, act, lambda: None)
+    return action() if condition else None
+
+
+def _custom_step_handlers(notes: LossNotes) -> patches.Handlers:
+    def gradient(original: Callable, tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        notes.note_objective(target)
+        return original(tape, target, *args, **kwargs)
+
+    def call(original: Callable, function: Any, *args: Any, **kwargs: Any) -> Any:
+        # An old trace of the user's `tf.function` would bypass the step, and a new one would
+        # keep it after the fit. So a copy is traced instead.
+        if type(function) is not _Function:
+            return original(function, *args, **kwargs)
+        if tf.executing_eagerly():
+            return function.python_function(*args, **kwargs)
+        return original(function._clone(function.python_function), *args, **kwargs)
+
+    return {(tf.GradientTape, "gradient"): gradient, (_Function, "__call__"): call}

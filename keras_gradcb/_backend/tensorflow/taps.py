@@ -1,0 +1,93 @@
+"""Taps on TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
+
+from keras_gradcb._backend.taps import OpListener, TapListener
+from keras_gradcb._keras.patches import intercept
+
+# False in an inner derivative, such as the du/dx of a physics-informed network.
+_toward_weights = contextvars.ContextVar("toward_weights", default=False)
+
+
+def _gradient(original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kw: Any) -> Any:
+    variables = (tf.Variable, keras.Variable)
+    token = _toward_weights.set(any(isinstance(s, variables) for s in tf.nest.flatten(sources)))
+    try:
+        return original(tape, target, sources, *args, **kw)
+    finally:
+        _toward_weights.reset(token)
+
+
+@contextlib.contextmanager
+def session() -> Iterator[None]:
+    # A user's `tf.function` would hide the layers inside it.
+    was_eager = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        with intercept({(tf.GradientTape, "gradient"): _gradient}):
+            yield
+    finally:
+        tf.config.run_functions_eagerly(was_eager)
+
+
+def can_tap(tensor: Any) -> bool:
+    return isinstance(tensor, tf.__internal__.EagerTensor) and tf.executing_eagerly()
+
+
+def tap(tensor: Any, listener: TapListener) -> Any:
+    def backward(gradient: Any) -> Any:
+        if _toward_weights.get():
+            listener.on_gradient(np.asarray(tf.convert_to_tensor(gradient)))
+        return gradient
+
+    listener.on_value(np.asarray(tensor))
+    return tf.custom_gradient(lambda x: (x, backward))(tensor)
+
+
+def _floats(tensors: Any) -> list[np.ndarray]:
+    return [
+        np.asarray(tensor)
+        for tensor in tf.nest.flatten(tensors)
+        if can_tap(tensor) and tensor.dtype.is_floating
+    ]
+
+
+def _differentiated_op() -> str | None:
+    """The forward op whose gradient is running: `Log` says more than its `Reciprocal`."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_gradient_function":
+            return frame.f_locals.get("op_name")
+        frame = frame.f_back
+    return None
+
+
+@contextlib.contextmanager
+def watch_ops(listener: OpListener) -> Iterator[None]:
+    def check(
+        op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        bad = [array for array in _floats(outputs) if not np.isfinite(array).all()]
+        if bad:
+            listener(
+                _differentiated_op() or tf.compat.as_str(op_type),
+                any(np.isnan(array).any() for array in bad),
+                all(np.isfinite(array).all() for array in _floats(inputs)),
+            )
+
+    op_callbacks.add_op_callback(check)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(check)

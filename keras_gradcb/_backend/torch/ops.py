@@ -1,0 +1,161 @@
+"""PyTorch's tensors. The step runs eagerly, so its small vectors are NumPy's."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from keras_gradcb._backend.protocol import Backend, Group, Outcome, Runner, Tensor
+from keras_gradcb._backend.torch import state as torch_state
+from keras_gradcb._backend.torch import step as torch_steps
+from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.state import Foreign
+
+# On a CPU, PyTorch sums a norm in plain float32: 3% off at 50 million equal elements.
+_LONGEST_EXACT_SUM = 1 << 20
+
+
+class TorchBackend(Backend):
+    xp = np
+    writes_in_place = True
+
+    def opaque(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compiler.disable(function)
+
+    def cond(self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return then() if condition else otherwise()
+
+    def as_gradient(self, value: Any) -> Tensor:
+        if not isinstance(value, torch.Tensor):
+            value = keras.ops.convert_to_tensor(value)
+        if hasattr(value, "full_tensor"):
+            raise RuntimeError(
+                "keras_gradcb cannot measure sharded PyTorch tensors. Use "
+                "DistributedDataParallel, or `keras.distribution.ModelParallel` on JAX."
+            )
+        if value.requires_grad:
+            value = value.detach()
+        if value.is_sparse:
+            value = value.to_dense()
+        is_wide = value.dtype in (torch.float32, torch.float64) or value.is_complex()
+        return value if is_wide else value.float()
+
+    def detached(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        return [g if g is None else self.as_gradient(g).clone() for g in gradients]
+
+    def times(self, gradient: Tensor, factor: Any) -> Tensor:
+        if isinstance(gradient, np.ndarray):
+            return gradient * np.asarray(factor)
+        if isinstance(gradient, keras.Variable):
+            gradient = gradient.value
+        if isinstance(factor, torch.Tensor):
+            return gradient * factor
+        return gradient if factor == 1 else gradient * float(factor)
+
+    def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        if not gradients[0].is_cpu:
+            norms = torch._foreach_norm(list(gradients))
+            return list(torch._foreach_mul(norms, norms))
+        return [_sum_of_squares(gradient.reshape(-1)) for gradient in gradients]
+
+    def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if not tensors:
+            return []
+        filled = [t.detach() if t.numel() else t.new_zeros(1) for t in tensors]
+        return list(torch._foreach_norm(filled, torch.inf))
+
+    def gather(self, *groups: Sequence[Any]) -> list[Tensor]:
+        scalars = [scalar for group in groups for scalar in group]
+        tensors = [scalar for scalar in scalars if isinstance(scalar, torch.Tensor)]
+        if len({tensor.device for tensor in tensors}) > 1:
+            tensors = [tensor.to(tensors[0].device) for tensor in tensors]
+        fetched = iter(self.to_numpy(torch.stack(tensors)).tolist() if tensors else ())
+        numbers = [next(fetched) if isinstance(s, torch.Tensor) else s for s in scalars]
+        values = np.array(numbers, np.float64)
+        if self.count_processes() > 1:
+            # Every process must come to the same verdict. A NaN in one survives the mean.
+            shared = keras.ops.convert_to_tensor(values, "float64")
+            torch.distributed.all_reduce(shared)
+            values = self.to_numpy(shared) / self.count_processes()
+        vectors, start = [], 0
+        for group in groups:
+            vectors.append(values[start : start + len(group)])
+            start += len(group)
+        return vectors
+
+    def join(self, parts: Sequence[Any]) -> Tensor:
+        values: list[float] = []
+        for part in parts:
+            values += part.tolist() if getattr(part, "ndim", 0) else [part]
+        return np.array(values, np.float64)
+
+    def make_runner(self, watcher: Watcher) -> Runner:
+        return torch_steps.TorchRunner(watcher)
+
+    def open_group(self, runner: Any, *args: Any) -> Group:
+        return torch_steps.TorchGroup(runner, *args)
+
+    def make_rehearsal(
+        self, watcher: Watcher, batch: Any, compiled: bool
+    ) -> Callable[[Any, np.ndarray], Outcome]:
+        return torch_steps.make_rehearsal(watcher, batch)
+
+    def batches(self, adapter: Any) -> Iterable[Any]:
+        return adapter.get_torch_dataloader()
+
+    def compile(
+        self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
+    ) -> Callable[..., Any]:
+        return torch.no_grad()(np.errstate(all="ignore")(function))
+
+    def is_tracing(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def copy(self, variable: Any) -> Tensor:
+        return (
+            (variable.value if isinstance(variable, keras.Variable) else variable).detach().clone()
+        )
+
+    def foreign_state(self, layer: Any) -> Iterable[Foreign]:
+        return torch_state.foreign_state(layer)
+
+    @contextlib.contextmanager
+    def preserving_generators(self) -> Iterator[None]:
+        rewind = torch_state.mark_random_state()
+        try:
+            yield
+        finally:
+            rewind()
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        if not isinstance(tensor, torch.Tensor):
+            return np.asarray(tensor)
+        tensor = tensor.detach().resolve_conj()
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
+
+    def on_host(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu
+
+    def bincount(self, indices: Tensor, bins: int) -> Tensor:
+        return torch.bincount(indices.reshape(-1), minlength=bins)
+
+    def count_processes(self) -> int:
+        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return torch.distributed.get_world_size() if joined else 1
+
+    def is_first_process(self) -> bool:
+        return self.count_processes() == 1 or torch.distributed.get_rank() == 0
+
+
+def _sum_of_squares(flat: Tensor) -> Tensor:
+    if flat.is_complex():
+        flat = torch.view_as_real(flat.resolve_conj()).reshape(-1)
+    if flat.numel() <= _LONGEST_EXACT_SUM:
+        return torch.dot(flat, flat)
+    return torch.stack([torch.dot(part, part) for part in flat.split(_LONGEST_EXACT_SUM)]).sum()
+
+
+BACKEND = TorchBackend()

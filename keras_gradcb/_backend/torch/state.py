@@ -1,0 +1,238 @@
+"""PyTorch's own state, and taking back what a step wrote."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import torch
+
+from keras_gradcb._backend.protocol import Tensor
+from keras_gradcb._keras import internals, patches
+from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.state import Foreign, ModelState, native
+
+
+@dataclasses.dataclass(eq=False)
+class _Buffer(Foreign):
+    """A module may write its buffer in place, or put another tensor in its stead."""
+
+    module: Any
+    name: str
+
+    @property
+    def value(self) -> Tensor:
+        current = getattr(self.module, self.name)
+        return self._value if current is None else current
+
+    def assign(self, value: Tensor) -> None:
+        setattr(self.module, self.name, self._value)
+        # A constant may be an expanded view, which cannot be written.
+        if not torch.equal(self._value, value):
+            with torch.no_grad():
+                self._value.copy_(value)
+
+
+def _modules(layer: Any) -> Iterator[tuple[str, Any]]:
+    yield "", layer
+    if isinstance(layer, keras.layers.TorchModuleWrapper):
+        yield from layer.module.named_modules()
+
+
+def foreign_state(layer: Any) -> Iterator[Foreign]:
+    for prefix, module in _modules(layer):
+        for name, tensor in module._buffers.items():
+            if tensor is not None and tensor.layout == torch.strided:
+                path = "/".join(filter(None, [layer.path or layer.name, prefix, name]))
+                yield _Buffer("forward", path, tensor, module, name)
+
+
+def mark_random_state() -> Callable[[], None]:
+    """Returns a function that rewinds PyTorch's generators, which unseeded dropout draws from."""
+    name = str(internals.private("backend.torch.random", "get_device")())
+    accelerator: Any = getattr(torch, name.partition(":")[0], None)
+    on_host = torch.get_rng_state()
+    on_device = accelerator.get_rng_state(name) if hasattr(accelerator, "get_rng_state") else None
+
+    def rewind() -> None:
+        torch.set_rng_state(on_host)
+        if on_device is not None:
+            accelerator.set_rng_state(on_device, name)
+
+    return rewind
+
+
+class Snapshot:
+    """The state that a bad batch must leave as it was, for one step.
+
+    What any step writes is copied at the start. A weight is copied only if the step writes it
+    other than through an optimizer. That shows in three ways:
+
+    - In a custom step that is not compiled, Keras' `assign` is intercepted.
+    - In any step's first run, so is every in-place op. That is too slow for each step, so what it
+      finds is added to `written_in_place`, and copied at the start from then on.
+    - A tensor's version counter tells of the rest, too late for this step but not for the next.
+    """
+
+    def __init__(self, watcher: Watcher, written_in_place: set[int], is_first: bool) -> None:
+        self._watcher = watcher
+        self._state = state = ModelState(watcher.model)
+        self._written_in_place = written_in_place
+        in_optimizers = state.optimizer_variables if watcher.custom_step else []
+        self._weights = {id(v): v for v in [*state.weights, *in_optimizers]}
+        self._before: dict[int, tuple[Any, Tensor]] = {}
+        self._missed: dict[int, Any] = {}
+        self._paused = False
+        self._versions = self._read_versions()
+        self._rewind = mark_random_state() if watcher.plan.rewind_seeds else lambda: None
+        self._is_compiled = watcher.is_compiled and not watcher.rehearsal
+        # A layer that the step builds brings variables that are not known yet.
+        is_built = all(layer.built for layer in state.layers)
+        self._known = None if is_built else set(map(id, state.everything))
+        self._watches_ops = is_first and (watcher.rehearsal or not self._watching_changes_kernels())
+        # Patching so busy a class slows a small step, and Keras' own step assigns no weight.
+        self._watches_assign = (watcher.custom_step or not is_built) and not self._is_compiled
+        # Where ops cannot be watched, the first run compares values instead.
+        self._suspects = self._likely_written() if is_first and not self._watches_ops else []
+        foreseen = [self._weights[key] for key in written_in_place if key in self._weights]
+        for variable in [*watcher.always_written(state), *foreseen, *self._suspects]:
+            self._note(variable)
+
+    def handlers(self) -> patches.Handlers:
+        if not self._watches_assign:
+            return {}
+        building = {} if self._known is None else {(keras.Layer, "_maybe_build"): self._on_build}
+        return {(keras.Variable, "assign"): self._on_assign, **building}
+
+    def watching(self) -> contextlib.AbstractContextManager:
+        """Encloses the step."""
+        if not self._watches_ops:
+            return contextlib.nullcontext()
+        return _InPlaceOps(list(self._weights.values()), self._on_in_place_op)
+
+    @contextlib.contextmanager
+    def unnoted(self) -> Iterator[None]:
+        """Encloses an optimizer's update."""
+        self.find_missed()
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused, self._versions = False, self._read_versions()
+            self._suspects = [weight for weight in self._suspects if not weight.trainable]
+
+    def find_missed(self) -> list[Any]:
+        """The weights that were written so far, and of which there is no copy."""
+        for weight in self._suspects:
+            if not torch.equal(native(weight), self._before[id(weight)][1]):
+                self._written_in_place.add(id(weight))
+        versions = self._read_versions()
+        if versions != self._versions:
+            for weight, old, new in zip(self._state.weights, self._versions, versions, strict=True):
+                if old != new and not (self._watches_assign and id(weight) in self._before):
+                    self._written_in_place.add(id(weight))
+                    if id(weight) not in self._before:
+                        self._missed[id(weight)] = weight
+        return list(self._missed.values())
+
+    def read(self) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
+        state = self._current_state()
+        # A buffer is listed as a new object each time.
+        checked = {id(v): v for v in [*self._state.forward, *state.forward, *state.weights]}
+        saved = filter(None, map(self._before.get, checked))
+        return [(variable, [old], [variable.value]) for variable, old in saved]
+
+    def restore(self) -> None:
+        held = set(map(id, self._current_state().everything))
+        for key, (variable, value) in self._before.items():
+            if key in held or isinstance(variable, Foreign):
+                _put_back(variable, value)
+        self._rewind()
+
+    def _current_state(self) -> ModelState:
+        return self._state if self._known is None else ModelState(self._watcher.model)
+
+    def _watching_changes_kernels(self) -> bool:
+        # Attention leaves its fused path under any `TorchFunctionMode`.
+        modules = (module for layer in self._state.layers for _, module in _modules(layer))
+        return self._is_compiled or any(isinstance(m, torch.nn.MultiheadAttention) for m in modules)
+
+    def _likely_written(self) -> list[Any]:
+        if self._watcher.custom_step:
+            return self._state.weights
+        wrappers = [x for x in self._state.layers if isinstance(x, keras.layers.TorchModuleWrapper)]
+        return [weight for layer in wrappers for weight in layer.non_trainable_weights]
+
+    def _read_versions(self) -> list[int]:
+        return [native(weight)._version for weight in self._state.weights]
+
+    def _note(self, variable: Any) -> None:
+        if id(variable) not in self._before:
+            self._before[id(variable)] = variable, native(variable).detach().clone()
+
+    def _on_assign(self, original: Callable, variable: Any, value: Any) -> Any:
+        is_new = self._known is not None and id(variable) not in self._known
+        if not self._paused and (is_new or id(variable) in self._weights):
+            self._note(variable)
+        return original(variable, value)
+
+    def _on_build(self, original: Callable, layer: Any, *args: Any) -> Any:
+        """What `build` assigns, such as pretrained values, is no work of the batch."""
+        with contextlib.nullcontext() if layer.built or self._paused else self.unnoted():
+            return original(layer, *args)
+
+    def _on_in_place_op(self, variable: Any) -> None:
+        if not self._paused and id(variable) not in self._before:
+            self._written_in_place.add(id(variable))
+            self._note(variable)
+
+
+def _put_back(variable: Any, value: Tensor) -> None:
+    if isinstance(variable, Foreign):
+        variable.assign(value)
+    else:
+        with torch.no_grad():
+            native(variable).copy_(value)
+
+
+class _InPlaceOps(torch.overrides.TorchFunctionMode):
+    """Reports each variable that an op is about to write, also through a view or `.data`."""
+
+    def __init__(self, variables: list[Any], listener: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._listener = listener
+        self._owners: dict[int, list[Any]] = {}
+        for variable in variables:
+            self._owners.setdefault(_memory(native(variable)), []).append(variable)
+        self._owners.pop(0, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling():
+            targets = [kwargs.get("out")]
+            if _writes_first_argument(func):
+                targets.append(args[0] if args else list(kwargs.values()))
+            for target in keras.tree.flatten(targets):
+                for variable in self._owners.get(_memory(target), ()):
+                    self._listener(variable)
+        return func(*args, **kwargs)
+
+
+def _writes_first_argument(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if name == "__set__":
+        return func == torch.Tensor.data.__set__
+    if name.startswith("__"):
+        return name in ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__")
+    return name.endswith("_") and name != "requires_grad_"
+
+
+def _memory(value: Any) -> int:
+    """The address that a tensor shares with its views, or 0."""
+    tensor = native(value) if isinstance(value, keras.Variable) else value
+    if isinstance(tensor, torch.Tensor):
+        # Sparse, sharded and batched tensors have none.
+        with contextlib.suppress(RuntimeError):
+            return tensor.untyped_storage().data_ptr()
+    return 0

@@ -1,0 +1,1 @@
+"""Joins a `fit`, and passes requests and results between the callbacks and the step."""

@@ -1,0 +1,72 @@
+"""What `fit` logs for batches that the NaN check took back."""
+
+import math
+from typing import Any
+
+from keras_gradcb._backend import backend
+from keras_gradcb._fit.stand_ins import StandIn
+
+
+class FitLogs:
+    """A metric that has seen no batch reads 0, which a callback would take for a perfect loss."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._latest: Any = None  # The last good batch's.
+        self._bad: Any = None  # The last batch's own logs, if it was taken back.
+        self._kept_in_epoch = False
+        self._stand_in: StandIn | None = None
+
+    def note(self, logs: Any, last_is_bad: bool, any_is_good: bool) -> None:
+        """Takes the logs of the last of some batches."""
+        self._kept_in_epoch |= any_is_good
+        if last_is_bad and isinstance(logs, dict):
+            self._bad = logs
+            if any_is_good:  # A compiled loop shows the logs of its last batch only.
+                self._latest = self._from_metrics()
+        else:
+            self._latest, self._bad = logs, None
+
+    def for_batch(self) -> Any:
+        """What `train_function` returns."""
+        self._remove_stand_in()
+        logs = self._latest
+        if self._bad is not None and not self._kept_in_epoch:
+            blank = dict.fromkeys(self._bad, math.nan)
+            if logs is None:
+                # If the fit goes on, NaN would set off `TerminateOnNaN` and spoil the progress bar.
+                logs = blank if self._model.stop_training else dict.fromkeys(blank, 0.0)
+            self._replace_epoch_logs(logs, blank)
+        return logs
+
+    def end_epoch(self) -> None:
+        self._kept_in_epoch = False
+        self._remove_stand_in()
+
+    def _from_metrics(self) -> dict[str, Any]:
+        backend().sync(self._model)
+        current = dict(self._latest or {})
+        for metric in self._model.metrics:
+            # A custom step may log a "loss" of its own, and leave Keras' tracker empty.
+            if any(backend().to_numpy(variable.value).any() for variable in metric.variables):
+                result = metric.result()
+                current.update(result if isinstance(result, dict) else {metric.name: result})
+        return {key: current.get(key, math.nan) for key in self._bad}
+
+    def _replace_epoch_logs(self, returned: Any, replacement: dict[str, float]) -> None:
+        """Acts where `fit` makes them, so that every callback gets them, whatever its place."""
+
+        def epoch_logs(logs: Any) -> Any:
+            if logs is returned:
+                return replacement
+            # This is an `evaluate`, which may come before the epoch's end.
+            if self._stand_in is stand_in:
+                self._replace_epoch_logs(returned, replacement)
+            return stand_in.original(logs)
+
+        stand_in = self._stand_in = StandIn(self._model, "_get_metrics_result_or_logs", epoch_logs)
+
+    def _remove_stand_in(self) -> None:
+        if self._stand_in is not None:
+            self._stand_in.remove()
+            self._stand_in = None

@@ -1,0 +1,68 @@
+"""Short-lived stand-ins for a model's own functions during a `fit`.
+
+`fit` skips `on_train_end` after an exception, so nothing may wait for that to clean up. Each
+stand-in removes itself when it is called, and one that is left behind does no harm.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from keras_gradcb._keras import internals
+
+
+class StandIn:
+    """Replaces a method or function on one model, until it is called or removed."""
+
+    def __init__(self, model: Any, name: str, function: Callable[..., Any]) -> None:
+        self.original = internals.private(model, name)
+        self._attributes = vars(model)
+        self._name = name
+        self._function: Callable[..., Any] | None = function
+        self._was_own = name in self._attributes
+        self._attributes[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        function = self._function or self.original
+        self.remove()
+        return function(*args, **kwargs)
+
+    def remove(self) -> None:
+        """Leaves in place whatever has been assigned since, such as `compile`'s `None`."""
+        self._function = None
+        if self._attributes.get(self._name) is self:
+            if self._was_own:
+                self._attributes[self._name] = self.original
+            else:
+                del self._attributes[self._name]
+
+
+def arm(model: Any, train: Callable[..., Any], arm_again: Callable[[], None]) -> None:
+    """Has the next step of the model's `fit` run `train`.
+
+    Later callbacks come in between. If they call or replace `train_function`, as `train_on_batch`
+    and `make_train_function` do, that happens without us, and is followed by `arm_again`.
+    """
+
+    def unarmed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        disarm(model)
+        result = function(*args, **kwargs)
+        arm_again()
+        return result
+
+    def step(*args: Any) -> Any:
+        if internals.interrupts_fit(sys._getframe(2)):  # The stand-in's caller.
+            return unarmed(function, *args)
+        disarm(model)
+        return train(*args)
+
+    function = StandIn(model, "train_function", step).original
+    StandIn(model, "make_train_function", functools.partial(unarmed, model.make_train_function))
+
+
+def disarm(model: Any) -> None:
+    attributes = vars(model)
+    for name in "train_function", "make_train_function":
+        if isinstance(stand_in := attributes.get(name), StandIn):
+            stand_in.remove()

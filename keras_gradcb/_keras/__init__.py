@@ -1,0 +1,1 @@
+"""All reliance on private names and patched methods, and what Keras' optimizers do."""

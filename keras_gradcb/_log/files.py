@@ -1,0 +1,122 @@
+"""Where a run's events go: one growing file on a disk, or many complete ones in a bucket."""
+
+import contextlib
+import itertools
+import os
+import socket
+import tempfile
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from keras_gradcb._backend import backend
+from keras_gradcb._log.format import Encoder
+
+_UPLOAD_SECONDS = 30.0
+_RETRY_PAUSES = (1.0, 2.0)  # In seconds, where no later upload would make up for a failed one.
+_LARGEST_BACKLOG = 64 << 20  # In bytes.
+_runs = itertools.count()
+
+
+def _new_name() -> str:
+    # TensorBoard reads a run's files in the order of their names.
+    writer = f"{socket.gethostname()}.{os.getpid()}.{next(_runs)}"
+    return f"events.out.tfevents.{time.time():017.6f}.{writer}"
+
+
+class LocalFile:
+    """Appends to one file. An error ends it, since nothing after a torn record can be read."""
+
+    def __init__(self, directory: str) -> None:
+        self.problems: list[str] = []
+        self._path = f"{directory}/{_new_name()}"
+        self._encoder = Encoder()
+        os.makedirs(directory, exist_ok=True)
+        self._file = open(self._path, "wb")  # noqa: SIM115
+        self.close = weakref.finalize(self, _close_quietly, self._file)
+        self._file.write(self._encoder.begin_file())
+        self._file.flush()
+
+    def write(self, steps: Sequence[tuple], hurry: bool) -> bool:
+        """Returns whether anything is left for a later call to write."""
+        if self.close.alive:
+            try:
+                self._file.write(b"".join(self._encoder.encode(*step) for step in steps))
+                self._file.flush()
+            except OSError as error:
+                self.close()
+                self.problems.append(
+                    f"Could not write to {self._path}: {error}. Training goes on, but no more "
+                    "gradients are logged in this run."
+                )
+        return False
+
+
+def _close_quietly(file: Any) -> None:
+    # Everything has been flushed, or has failed and been reported.
+    with contextlib.suppress(OSError):
+        file.close()
+
+
+class RemoteFiles:
+    """Uploads a complete new file every so often.
+
+    Buckets cannot append: asked to, their file layers overwrite the file or send all of it again.
+    """
+
+    def __init__(self, directory: str) -> None:
+        self.problems: list[str] = []
+        self._directory = directory
+        run = _new_name()
+        self._names = (f"{run}.{part:06d}" for part in itertools.count())
+        self._encoder = Encoder()
+        self._name = next(self._names)
+        self._backlog = bytearray(self._encoder.begin_file())
+        self._spare_folder = ""
+        if error := self._upload(_RETRY_PAUSES):
+            raise error
+
+    def write(self, steps: Sequence[tuple], hurry: bool) -> bool:
+        """Returns whether anything is left for a later call to write."""
+        if steps and not self._backlog:
+            self._backlog += self._encoder.begin_file()
+        for step in steps:
+            self._backlog += self._encoder.encode(*step)
+        if self._backlog and (hurry or time.monotonic() >= self._due):
+            error = self._upload(_RETRY_PAUSES if hurry else ())
+            if error and (hurry or len(self._backlog) > _LARGEST_BACKLOG):
+                self._keep_locally(error)
+        return bool(self._backlog)
+
+    def close(self) -> None:
+        """No file stays open between uploads."""
+
+    def _upload(self, pauses: Sequence[float]) -> Exception | None:
+        """A failed file keeps its name, so the next try replaces whatever part of it arrived."""
+        self._due = time.monotonic() + _UPLOAD_SECONDS
+        try:
+            backend().write_remote(self._directory, self._name, bytes(self._backlog))
+        except Exception as error:  # Each file system has errors of its own.
+            if not pauses:
+                return error
+            time.sleep(pauses[0])
+            return self._upload(pauses[1:])
+        self._next_file()
+        return None
+
+    def _keep_locally(self, error: Exception) -> None:
+        try:
+            self._spare_folder = self._spare_folder or tempfile.mkdtemp(prefix="gradients-")
+            with open(f"{self._spare_folder}/{self._name}", "wb") as file:
+                file.write(self._backlog)
+            fate = f"is kept in {self._spare_folder}. Copy that folder's files there"
+        except OSError as local_error:
+            fate = f"is lost, as it could not be kept on this machine either: {local_error}"
+        self.problems.append(
+            f"Could not write to {self._directory}: {error}. This part of the log {fate}."
+        )
+        self._next_file()
+
+    def _next_file(self) -> None:
+        self._name, self._backlog = next(self._names), bytearray()

@@ -1,6 +1,0 @@
-"""Says where a NaN or Inf was born: `search` follows the `damage` back, and gives a `record`."""
-
-from keras_gradcb._origin.record import Origin
-from keras_gradcb._origin.search import locate_in_batch, locate_nonfinite
-
-__all__ = ["Origin", "locate_in_batch", "locate_nonfinite"]

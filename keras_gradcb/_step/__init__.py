@@ -1,0 +1,1 @@
+"""The instrumented step, written once for all backends."""

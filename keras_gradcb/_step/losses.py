@@ -1,0 +1,86 @@
+"""Finds a step's own loss, which its logs often show only as a running mean."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_gradcb._backend.protocol import Backend, Cell, Tensor
+from keras_gradcb._keras.patches import Handlers
+
+
+class LossNotes:
+    """The losses that one replica has shown so far in a step."""
+
+    def __init__(self, backend: Backend, can_nest: bool) -> None:
+        self._backend = backend
+        self._scope = backend.scope()
+        self._can_nest = can_nest
+        self._objectives: list[tuple[Any, Tensor]] = []
+        self._scaled = False
+        self._updates: dict[Any, Cell] = {}
+        self._results: list[tuple[Any, Tensor]] = []
+
+    def handlers(self, custom_step: bool) -> Handlers:
+        mean = keras.metrics.Mean
+        results = {(mean, "result"): self._on_result} if custom_step else {}
+        return {(mean, "update_state"): self._on_update, **results}
+
+    def note_objective(self, value: Any, about_to_scale: bool = False) -> None:
+        """Notes a value that is being differentiated."""
+        # Once a loss is scaled, its overflow is the scaler's business.
+        if about_to_scale or not self._scaled:
+            scope = self._backend.scope()
+            self._objectives += [(scope, tensor) for tensor in keras.tree.flatten(value)]
+        self._scaled |= about_to_scale
+
+    def objectives(self) -> list[Tensor]:
+        """The noted values that can be read from here."""
+        here = self._backend.scope()
+        return [
+            self._backend.as_gradient(value)
+            for scope, value in self._objectives
+            if keras.ops.is_tensor(value) and scope in (self._scope, here)
+        ]
+
+    def own_loss(self, logs: Any = None, key: str = "loss") -> Tensor | None:
+        """The batch's loss, or `None` if it cannot be told from a running mean."""
+        logged = logs.get(key) if isinstance(logs, dict) else None
+        trackers = [t for t, result in self._results if result is logged]
+        if not trackers and logged is not None and self._shows_all_means_elsewhere(logs):
+            return self._mean(logged)
+        for tracker in trackers or [t for t in self._updates if t.name == key]:
+            if tracker in self._updates:
+                return self._updates[tracker].read()
+        return None
+
+    def note_logged_losses(self, logs: Any) -> None:
+        """Where nothing tells what was differentiated, as on JAX, goes by names like `d_loss`."""
+        if isinstance(logs, dict) and "loss" not in logs and not self.objectives():
+            keys = [k for k in logs if "loss" in str(k).lower() and keras.ops.is_tensor(logs[k])]
+            self._objectives += [(self._scope, self.own_loss(logs, key)) for key in keys]
+
+    def _shows_all_means_elsewhere(self, logs: dict) -> bool:
+        """Whether no running mean can be behind a value that is not known as one."""
+        shown = {id(value) for value in logs.values()}
+        elsewhere = {tracker for tracker, result in self._results if id(result) in shown}
+        return all(t in elsewhere for t in [*self._updates, *(t for t, _ in self._results)])
+
+    def _on_update(self, original: Callable, metric: Any, *args: Any, **kwargs: Any) -> Any:
+        scope = self._backend.scope()
+        if type(metric) is keras.metrics.Mean and (scope == self._scope or self._can_nest):
+            value = self._mean(args[0] if args else kwargs["values"])
+            cell = Cell() if scope == self._scope else self._backend.nested_cell(self._scope, value)
+            cell.write(value)
+            self._updates[metric] = cell
+        return original(metric, *args, **kwargs)
+
+    def _on_result(self, original: Callable, metric: Any) -> Any:
+        result = original(metric)
+        if type(metric) is keras.metrics.Mean:
+            self._results.append((metric, result))
+        return result
+
+    def _mean(self, values: Any) -> Tensor:
+        values = self._backend.as_gradient(values)
+        return values if len(values.shape) == 0 else keras.ops.mean(values)

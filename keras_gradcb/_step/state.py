@@ -1,0 +1,110 @@
+"""Everything in a model that a train step can change. The guard and the dry run put it back."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import keras
+
+from keras_gradcb._backend import backend
+from keras_gradcb._keras import internals, optimizers
+from keras_gradcb._keras.internals import private
+
+Role = Literal["forward", "seeds", "weights"]
+
+
+@dataclasses.dataclass(eq=False)
+class Foreign:
+    """State that a layer keeps in its framework's own type, made to look like a Keras variable."""
+
+    role: Role
+    path: str
+    _value: Any
+
+    @property
+    def value(self) -> Any:
+        return self._value
+
+    @property
+    def dtype(self) -> str:
+        return str(self._value.dtype)
+
+    def assign(self, value: Any) -> None:
+        self._value.assign(value)
+
+
+class ModelState:
+    """A model's variables as they are now, by what a step does to them."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.layers = internals.layers(model)
+
+    @functools.cached_property
+    def forward(self) -> list[Any]:
+        """What an ordinary forward pass writes, such as batch-norm statistics."""
+        found = []
+        for layer in self.layers:
+            # A wrapped module's frozen weights, and quantized ones, can be huge and stay the same.
+            if not isinstance(layer, keras.layers.TorchModuleWrapper):
+                declared = private(layer, "_non_trainable_variables")
+                found += [v for v in declared if v.dtype not in ("int8", "uint8")]
+            if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
+                found += keras.tree.flatten(layer.states)
+            if isinstance(layer, keras.layers.SpectralNormalization) and layer.built:
+                found.append(layer.kernel)
+        return _distinct([*found, *self._foreign_in("forward")])
+
+    @functools.cached_property
+    def metrics(self) -> list[Any]:
+        # A model's `metrics` leaves out those of inner models, and an override may list only some.
+        metrics = [*self._model.metrics]
+        for layer in self.layers:
+            metrics += private(layer, "_metrics")
+            if layer is not self._model and isinstance(layer, keras.Model) and layer.compiled:
+                metrics += layer.metrics
+        return _distinct(v for metric in metrics for v in metric.variables)
+
+    @functools.cached_property
+    def seeds(self) -> list[Any]:
+        generators = [g for layer in self.layers for g in private(layer, "_seed_generators")]
+        generators.append(internals.global_seed_generator())
+        states = [generator.state for generator in generators if generator is not None]
+        return _distinct([*states, *self._foreign_in("seeds")])
+
+    @functools.cached_property
+    def weights(self) -> list[Any]:
+        """The rest, trainable or frozen. Few steps write these other than through an optimizer,
+        so they are copied only when one does."""
+        found = self._foreign_in("weights")
+        for layer in self.layers:
+            found += private(layer, "_trainable_variables")
+            found += private(layer, "_non_trainable_variables")
+        forward = set(map(id, self.forward))
+        return _distinct(v for v in found if id(v) not in forward)
+
+    @functools.cached_property
+    def optimizer_variables(self) -> list[Any]:
+        """Like `weights`: a step may set a learning rate itself."""
+        return _distinct(v for o in optimizers.optimizers_of(self._model) for v in o.variables)
+
+    @property
+    def everything(self) -> list[Any]:
+        return [*self.forward, *self.metrics, *self.seeds, *self.weights, *self.optimizer_variables]
+
+    @functools.cached_property
+    def _foreign(self) -> list[Foreign]:
+        return [item for layer in self.layers for item in backend().foreign_state(layer)]
+
+    def _foreign_in(self, role: Role) -> list[Any]:
+        return [item for item in self._foreign if item.role == role]
+
+
+def native(variable: Any) -> Any:
+    """The framework's own object. Unlike `value`, it is never a cast copy."""
+    return variable._value
+
+
+def _distinct(variables: Iterable[Any]) -> list[Any]:
+    return list({id(v): v for v in variables}.values())

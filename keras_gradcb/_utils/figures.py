@@ -1,0 +1,50 @@
+"""What all plots share. Figures are made without pyplot, so none is shown or kept alive."""
+
+import functools
+import io
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from keras_gradcb._utils.extras import require
+
+_MOST_ROW_LABELS = 40
+
+
+@functools.cache
+def _figure_class() -> type:
+    class Figure(require("matplotlib.figure").Figure):  # type: ignore[misc]
+        def _repr_png_(self) -> bytes:
+            # Notebooks only learn to draw figures once pyplot has been used.
+            buffer = io.BytesIO()
+            self.savefig(buffer, format="png")
+            return buffer.getvalue()
+
+    return Figure
+
+
+def new_figure(width: float, height: float) -> Any:
+    require("matplotlib.figure")
+    return _figure_class()(figsize=(width, height), layout="constrained")
+
+
+def plain(text: str) -> str:
+    """Keeps Matplotlib from reading a name as math."""
+    return text.replace("$", r"\$")
+
+
+def shortened(name: str, width: int) -> str:
+    """Cuts the start of a long name, as its end tells variables apart."""
+    return name if len(name) <= width else "…" + name[1 - width :]
+
+
+def label_rows(axes: Any, names: Sequence[str]) -> None:
+    """Names the rows of a plot: all of them, or as many as fit."""
+    rows = range(0, len(names), math.ceil(len(names) / _MOST_ROW_LABELS))
+    axes.set_yticks(rows, [plain(shortened(names[row], 44)) for row in rows], fontsize=7)
+    axes.set_ylabel("variable" if len(rows) == len(names) else f"variable (of {len(names)})")
+
+
+def rows_height(count: int) -> float:
+    """Inches in which `label_rows` does not overlap."""
+    return max(2.0, 0.14 * min(count, _MOST_ROW_LABELS) + 0.8)
