@@ -10,7 +10,7 @@ import keras
 from keras_gradcb._backend import backend
 from keras_gradcb._fit.run import Run
 from keras_gradcb._keras import internals, optimizers
-from keras_gradcb._step.instrumented import Watcher, check_shapes
+from keras_gradcb._step.instrumented import InstrumentedStep, check_shapes
 from keras_gradcb._step.records import Wants
 from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.base import GradientCallback
@@ -79,7 +79,7 @@ class GradientMonitor:
             self._call("on_train_begin", {})
             undo.pop_all()
         self._run = run
-        self._watcher = Watcher(backend(), self._model, run.plan())
+        self._watcher = InstrumentedStep(backend(), self._model, run.plan())
         self._measures: dict[tuple, Callable[..., Any]] = {}
         self._optimizer_values: list[Any] = []
         self._epochs = 0

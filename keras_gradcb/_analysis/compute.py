@@ -9,8 +9,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.dry_run import Rehearsal, first_batch
-from keras_gradcb._analysis.recording import Port, Probe, Trace, anchor_among, depend_on, trace_step
+from keras_gradcb._analysis.dry_run import DryRun, first_batch
+from keras_gradcb._analysis.recording import (
+    Port,
+    Probe,
+    Recording,
+    anchor_among,
+    depend_on,
+    record_step,
+)
 from keras_gradcb._backend import backend
 from keras_gradcb._utils import arguments
 
@@ -59,8 +66,8 @@ def compute_gradients(
 
 
 def _weight_gradients(model: keras.Model, batch: Any, training: bool) -> dict[str, np.ndarray]:
-    with Rehearsal(model, training) as rehearsal:
-        result = rehearsal.run(batch)
+    with DryRun(model, training) as dry_run:
+        result = dry_run.run(batch)
     return {
         name: np.zeros(variable.shape, variable.dtype)
         if name not in result.gradients
@@ -90,30 +97,36 @@ class _OutputProbe(Probe):
         return gradient.copy()
 
 
-def _layer_outputs(trace: Trace) -> dict[str, Port]:
-    return {p.name: p for p in trace.ports if p.is_output and p.tapped and p.call.is_layer}
+def _layer_outputs(recording: Recording) -> dict[str, Port]:
+    return {p.name: p for p in recording.ports if p.is_output and p.tapped and p.call.is_layer}
 
 
-def _unscaled(port: Port, trace: Trace) -> np.ndarray:
-    return np.asarray((port.value if port.gradient is None else port.gradient) / trace.loss_scale)
+def _unscaled(port: Port, recording: Recording) -> np.ndarray:
+    return np.asarray(
+        (port.value if port.gradient is None else port.gradient) / recording.loss_scale
+    )
 
 
 def _output_gradients(model: keras.Model, batch: Any, training: bool) -> dict[str, np.ndarray]:
-    trace = trace_step(model, batch, _OutputProbe(model, keeps_logits=True), training)
+    recording = record_step(model, batch, _OutputProbe(model, keeps_logits=True), training)
     # A layer in the branch of a compiled `cond` that was not taken reports no value.
-    ports = {name: port for name, port in _layer_outputs(trace).items() if port.value is not None}
+    ports = {
+        name: port for name, port in _layer_outputs(recording).items() if port.value is not None
+    }
     looped = [name for name, port in ports.items() if port.looped]
     if looped:
         warnings.warn(
             f"Layers inside a compiled loop have no single output and are left out: {looped}",
             stacklevel=3,
         )
-    gradients = {name: _unscaled(port, trace) for name, port in ports.items() if not port.looped}
+    gradients = {
+        name: _unscaled(port, recording) for name, port in ports.items() if not port.looped
+    }
 
     # TensorFlow's cross-entropy goes around a final softmax or sigmoid, to its logits.
     bypassed = [name for name, port in ports.items() if port.bypassed and port.gradient is None]
     if bypassed:
-        trace = trace_step(model, batch, _OutputProbe(model, keeps_logits=False), training)
-        ports = _layer_outputs(trace)
-        gradients.update({name: _unscaled(ports[name], trace) for name in bypassed})
+        recording = record_step(model, batch, _OutputProbe(model, keeps_logits=False), training)
+        ports = _layer_outputs(recording)
+        gradients.update({name: _unscaled(ports[name], recording) for name in bypassed})
     return gradients

@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_gradcb._backend import backend
 from keras_gradcb._keras import internals, optimizers
-from keras_gradcb._step.instrumented import NO_GRADIENTS, Watcher
+from keras_gradcb._step.instrumented import NO_GRADIENTS, InstrumentedStep
 from keras_gradcb._step.records import Plan
 from keras_gradcb._step.row import STEP_BAD_LOSS
 from keras_gradcb._step.state import ModelState
@@ -24,7 +24,7 @@ _NO_DATA = "The data must hold at least one sample. Received: x with none"
 
 
 @dataclasses.dataclass(frozen=True)
-class Rehearsed:
+class DryRunResult:
     """The gradients of one batch. They are unscaled, and still on the device."""
 
     loss: float | None
@@ -115,11 +115,11 @@ def first_batch(
         return next(batches)
 
 
-class Rehearsal:
+class DryRun:
     """A context in which steps run with every update withheld, and which leaves no trace.
 
     `around`, if given, is called with a function that runs the step, inside the trace if there
-    is one. The tensors that it returns become `Rehearsed.extra`.
+    is one. The tensors that it returns become `DryRunResult.extra`.
     """
 
     def __init__(
@@ -132,13 +132,15 @@ class Rehearsal:
         check_model(model)
         self._model = model
         self._compiled = compiled
-        self._watcher = Watcher(backend(), model, Plan(gradients=True), True, training, around)
+        self._watcher = InstrumentedStep(
+            backend(), model, Plan(gradients=True), True, training, around
+        )
         self._step: Callable[..., Any] | None = None
         self._scale_share = 1.0
         self._weights: list[Any] = []
         self._cleanup = contextlib.ExitStack()
 
-    def __enter__(self) -> "Rehearsal":
+    def __enter__(self) -> "DryRun":
         backend().sync(self._model)
         return self
 
@@ -146,7 +148,7 @@ class Rehearsal:
         self._step = None
         self._cleanup.close()
 
-    def run(self, batch: Any) -> Rehearsed:
+    def run(self, batch: Any) -> DryRunResult:
         result = self._run(batch, self._scale_share)
         # Answer an overflow as the loss scaler would. If even a scale of 1 fails, it is real.
         share = self._scale_share
@@ -159,7 +161,7 @@ class Rehearsal:
             self._scale_share = share
         return result
 
-    def _overflowed(self, result: Rehearsed) -> bool:
+    def _overflowed(self, result: DryRunResult) -> bool:
         return (
             any(map(optimizers.is_dynamic_scaler, self._watcher.optimizer_names.optimizers))
             and not np.isfinite(result.global_norm)
@@ -167,10 +169,10 @@ class Rehearsal:
             and (result.loss_scale or 1.0) > 1
         )
 
-    def _run(self, batch: Any, scale_share: float) -> Rehearsed:
+    def _run(self, batch: Any, scale_share: float) -> DryRunResult:
         model = self._model
         if self._step is None:
-            self._step = backend().make_rehearsal(self._watcher, batch, self._compiled)
+            self._step = backend().make_dry_run(self._watcher, batch, self._compiled)
             self._preserve()
         if not model.trainable_weights:
             raise ValueError(f"`model` must have trainable weights. Received: model={model!r}")
@@ -180,7 +182,7 @@ class Rehearsal:
         if not outcome.layout.sites:
             raise RuntimeError(NO_GRADIENTS)
         m = self._watcher.measure(outcome)
-        return Rehearsed(
+        return DryRunResult(
             loss=m.loss,
             loss_is_finite=not outcome.row[STEP_BAD_LOSS],
             rows=int(m.rows),

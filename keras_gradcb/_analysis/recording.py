@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_gradcb._analysis.dry_run import Rehearsal
+from keras_gradcb._analysis.dry_run import DryRun
 from keras_gradcb._backend import backend
 from keras_gradcb._backend import taps as tapping
 from keras_gradcb._keras.patches import intercept
@@ -107,7 +107,7 @@ class Probe:
 
 
 @dataclass
-class Trace:
+class Recording:
     """One step. Calls are in the order in which they ended, ports in that of the data flow."""
 
     calls: list[Call]
@@ -326,9 +326,9 @@ class _Recorder:
         return ops.where(valid, labels, 0.0)
 
 
-def trace_step(model: keras.Model, batch: Any, probe: Probe, training: bool = True) -> Trace:
+def record_step(model: keras.Model, batch: Any, probe: Probe, training: bool = True) -> Recording:
     """Rehearses `model`'s training step on `batch` under `probe`."""
-    # A rehearsal runs the step again while its loss scale overflows. The last run counts.
+    # A dry run runs the step again while its loss scale overflows. The last run counts.
     recorder = _Recorder(model, probe)
 
     def around(step: Callable[[], None]) -> None:
@@ -337,9 +337,9 @@ def trace_step(model: keras.Model, batch: Any, probe: Probe, training: bool = Tr
         with recorder.recording():
             step()
 
-    with Rehearsal(model, training, around=around) as rehearsal, tapping.taps().session():
-        result = rehearsal.run(batch)
-    return Trace(
+    with DryRun(model, training, around=around) as dry_run, tapping.taps().session():
+        result = dry_run.run(batch)
+    return Recording(
         calls=recorder.calls,
         ports=recorder.ports,
         losses=recorder.losses,

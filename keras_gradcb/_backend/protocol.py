@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_gradcb._step.row import STEP_BAD, Layout
+from keras_gradcb._step.row import STEP_BAD, RowFormat
 
 if TYPE_CHECKING:
-    from keras_gradcb._step.instrumented import Watcher
+    from keras_gradcb._step.instrumented import InstrumentedStep
     from keras_gradcb._step.state import Foreign
 
 Tensor = Any
 
 
 @dataclasses.dataclass(slots=True)
-class Outcome:
+class StepOutputs:
     """What one batch left behind."""
 
     logs: Any
-    layout: Layout
+    layout: RowFormat
     row: np.ndarray
     gradients: Iterable[Tensor] = ()  # May be computed only as they are read.
     extra: Any = None
@@ -36,7 +36,7 @@ class Outcome:
         return bool(self.row[STEP_BAD])
 
 
-class Cell:
+class Holder:
     """Holds a tensor for later in the step. Subclasses carry it out of a `cond` or a loop."""
 
     value: Tensor = None
@@ -48,18 +48,18 @@ class Cell:
         self.value = value
 
     def take(self) -> Tensor:
-        """The last read of a step, which leaves the cell ready for the next."""
+        """The last read of a step, which leaves the holder ready for the next."""
         return self.read()
 
 
 class Runner:
     """A backend's compiled functions for one model and plan."""
 
-    watcher: "Watcher"
+    watcher: "InstrumentedStep"
     calls_train_function = False  # The model's own. Otherwise one is made from `train_step`.
 
 
-class Group(abc.ABC):
+class Execution(abc.ABC):
     """The batches that one call of `train_function` is to run."""
 
     runner: Any  # May be exchanged between two batches.
@@ -71,10 +71,10 @@ class Group(abc.ABC):
         """Raises `StopIteration` if there is none."""
 
     @abc.abstractmethod
-    def run(self, batch: Any, controls: np.ndarray | None, keeps_gradients: bool) -> Outcome:
+    def run(self, batch: Any, settings: np.ndarray | None, keeps_gradients: bool) -> StepOutputs:
         """Without `keeps_gradients`, the outcome's gradients are not going to be read."""
 
-    def run_fused(self, limit: int) -> list[Outcome]:
+    def run_fused(self, limit: int) -> list[StepOutputs]:
         """Runs what is left of `limit` batches without the host, and none after a bad one."""
         raise NotImplementedError
 
@@ -82,7 +82,7 @@ class Group(abc.ABC):
         """A batch with its replicas' shares put together."""
         return batch
 
-    def prepare(self, batch: Any, controls: np.ndarray | None) -> None:  # noqa: B027
+    def prepare(self, batch: Any, settings: np.ndarray | None) -> None:  # noqa: B027
         """Has an unbuilt model create its variables, if that is possible ahead of the step."""
 
     def first_value(self, variable: Any) -> Tensor | None:
@@ -103,7 +103,7 @@ class Backend(abc.ABC):
     xp: ModuleType = keras.ops
     # Whether state is passed around as values, which may be spread over several processes.
     is_stateless = False
-    # Whether the host is free during a step. If so, a `Group` may get a `Lookahead` to fill.
+    # Whether the host is free during a step. If so, a `Execution` may get a `Lookahead` to fill.
     is_asynchronous = False
     # Whether keeping a variable's value takes a copy. If so, the backend's dry run puts back the
     # weights that it writes, and the others are left alone.
@@ -119,8 +119,8 @@ class Backend(abc.ABC):
         """A token for the trace that is running. It differs inside a `cond`, loop or `jit`."""
         return None
 
-    def nested_cell(self, outer_scope: Any, like: Tensor) -> Cell:
-        """A cell of zeros that is written in the current scope and read in `outer_scope`."""
+    def nested_holder(self, outer_scope: Any, like: Tensor) -> Holder:
+        """A holder of zeros that is written in the current scope and read in `outer_scope`."""
         raise NotImplementedError
 
     def cond(self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -173,16 +173,16 @@ class Backend(abc.ABC):
     # Around the step
 
     @abc.abstractmethod
-    def make_runner(self, watcher: "Watcher") -> Runner: ...
+    def make_runner(self, watcher: "InstrumentedStep") -> Runner: ...
 
     @abc.abstractmethod
-    def open_group(self, runner: Any, *args: Any) -> Group:
+    def open_execution(self, runner: Any, *args: Any) -> Execution:
         """Opens the batches in the arguments of `train_function`."""
 
     @abc.abstractmethod
-    def make_rehearsal(
-        self, watcher: "Watcher", batch: Any, compiled: bool
-    ) -> Callable[[Any, np.ndarray], Outcome]:
+    def make_dry_run(
+        self, watcher: "InstrumentedStep", batch: Any, compiled: bool
+    ) -> Callable[[Any, np.ndarray], StepOutputs]:
         """Builds the model for `batch`. The result runs a step without its update."""
 
     @abc.abstractmethod

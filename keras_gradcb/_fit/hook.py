@@ -6,7 +6,7 @@ from typing import Any
 
 from keras_gradcb._backend import backend
 from keras_gradcb._backend.lookahead import Lookahead, may_change_data
-from keras_gradcb._backend.protocol import Group, Outcome, Runner
+from keras_gradcb._backend.protocol import Execution, Runner, StepOutputs
 from keras_gradcb._fit import stand_ins
 from keras_gradcb._fit.interrupts import DeferredInterrupt
 from keras_gradcb._fit.logs import FitLogs
@@ -14,7 +14,7 @@ from keras_gradcb._fit.run import Member, Run
 from keras_gradcb._fit.unseen import UnseenUpdates
 from keras_gradcb._keras import internals, optimizers
 from keras_gradcb._step.examine import MOST_CLIPPED_OPTIMIZERS
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.records import Wants
 
 # By `id(model)`. The callbacks own the hook, and the hook owns the model.
@@ -131,7 +131,7 @@ class Hook:
         # Kept on Keras' own function, so that it goes when that does: with `compile` or the model.
         cache = vars(self._keras_function).setdefault("_gradcb_steps", {})
         if plan not in cache:
-            watcher = Watcher(backend(), model, plan)
+            watcher = InstrumentedStep(backend(), model, plan)
             if not self._is_first_step:
                 watcher.take_over_optimizers(self._runner.watcher)
             cache[plan] = backend().make_runner(watcher)
@@ -143,9 +143,9 @@ class Hook:
             args = (*args[:-1], self._looking_ahead(args[-1]))
         self._armed_batch = None
         try:
-            group = backend().open_group(self._runner, *args)
-            self._run_group(group)
-            return group.result(self._logs.for_batch())
+            execution = backend().open_execution(self._runner, *args)
+            self._run_execution(execution)
+            return execution.result(self._logs.for_batch())
         except StopIteration:
             raise
         except BaseException:
@@ -163,15 +163,17 @@ class Hook:
         )
         return self._lookahead
 
-    def _run_group(self, group: Group) -> None:
+    def _run_execution(self, execution: Execution) -> None:
         size = remaining = self._model.steps_per_execution
         while remaining:
             wants = self.run.wants()
             count = 1
-            if group.can_fuse and not wants and self._unseen.seen_gradients:
+            if execution.can_fuse and not wants and self._unseen.seen_gradients:
                 while count < remaining and not self.run.wants(ahead=count):
                     count += 1
-            outcomes = self._run_fused(group, count) if count > 1 else self._run_one(group, wants)
+            outcomes = (
+                self._run_fused(execution, count) if count > 1 else self._run_one(execution, wants)
+            )
             if not outcomes:
                 if remaining == size:
                     raise StopIteration
@@ -180,49 +182,49 @@ class Hook:
             if outcomes[-1].bad and self._model.stop_training:
                 break
 
-    def _run_fused(self, group: Group, count: int) -> list[Outcome]:
+    def _run_fused(self, execution: Execution, count: int) -> list[StepOutputs]:
         with DeferredInterrupt():
-            outcomes = self._unseen.checked(group, lambda: group.run_fused(count))
+            outcomes = self._unseen.checked(execution, lambda: execution.run_fused(count))
             if outcomes:
-                self._record(group, outcomes)
+                self._record(execution, outcomes)
         return outcomes
 
-    def _run_one(self, group: Group, wants: Wants) -> list[Outcome]:
+    def _run_one(self, execution: Execution, wants: Wants) -> list[StepOutputs]:
         try:
-            batch = group.next_batch()
+            batch = execution.next_batch()
         except StopIteration:
             return []
         if wants & Wants.GRADIENTS and not self._runner.watcher.plan.gradients:
             # A callback has changed its mind, such as by setting `gradient_freq`.
             backend().sync(self._model)
             self._instrument()
-            group.runner = self._runner
-        watcher, controls = self._runner.watcher, None
+            execution.runner = self._runner
+        watcher, settings = self._runner.watcher, None
         if watcher.plan.clip:
-            controls = self.run.thresholds(watcher.optimizer_names.names, MOST_CLIPPED_OPTIMIZERS)
+            settings = self.run.thresholds(watcher.optimizer_names.names, MOST_CLIPPED_OPTIMIZERS)
         if wants:
             if wants & Wants.BATCH:
-                self.run.offer_batch(group.whole(batch))
+                self.run.offer_batch(execution.whole(batch))
             if wants & Wants.WEIGHTS:
-                group.prepare(batch, controls)
+                execution.prepare(batch, settings)
                 self.run.copy_weights()
         # The first step's number may be corrected once it has shown how many updates it makes.
         keeps_gradients = bool(wants & Wants.GRADIENTS) or self._is_first_step
         with DeferredInterrupt():
             outcomes = self._unseen.checked(
-                group, lambda: [group.run(batch, controls, keeps_gradients)]
+                execution, lambda: [execution.run(batch, settings, keeps_gradients)]
             )
             if not keeps_gradients:
                 outcomes[0].gradients = ()
-            self._record(group, outcomes)
+            self._record(execution, outcomes)
         return outcomes
 
-    def _record(self, group: Group, outcomes: list[Outcome]) -> None:
+    def _record(self, execution: Execution, outcomes: list[StepOutputs]) -> None:
         last = outcomes[-1]
         measurements = [self._runner.watcher.measure(outcome) for outcome in outcomes]
         if last.bad:
-            measurements[-1].data = group.whole(last.batch)
+            measurements[-1].data = execution.whole(last.batch)
             optimizers.start_averages(self._model)
         self._logs.note(last.logs, last.bad, any_is_good=not outcomes[0].bad)
         self._is_first_step = False
-        self.run.record(measurements, lambda: self.run.finish_update(group.first_value))
+        self.run.record(measurements, lambda: self.run.finish_update(execution.first_value))

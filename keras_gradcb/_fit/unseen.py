@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_gradcb._backend import backend
-from keras_gradcb._backend.protocol import Group, Outcome
+from keras_gradcb._backend.protocol import Execution, StepOutputs
 from keras_gradcb._keras import optimizers
-from keras_gradcb._step.instrumented import NO_GRADIENTS, Watcher
+from keras_gradcb._step.instrumented import NO_GRADIENTS, InstrumentedStep
 
 
 class UnseenUpdates:
@@ -20,15 +20,17 @@ class UnseenUpdates:
         self._ran = False
         self._idle: list[Any] = []
 
-    def follow(self, watcher: Watcher) -> None:
+    def follow(self, watcher: InstrumentedStep) -> None:
         self._watcher = watcher
         held = optimizers.optimizers_of(self._model) if watcher.custom_step else []
         self._idle = [inner for optimizer in held for inner in optimizers.innermost(optimizer)]
 
-    def checked(self, group: Group, run: Callable[[], list[Outcome]]) -> list[Outcome]:
-        counts = {optimizer: _count(group, optimizer) for optimizer in self._idle}
+    def checked(
+        self, execution: Execution, run: Callable[[], list[StepOutputs]]
+    ) -> list[StepOutputs]:
+        counts = {optimizer: _count(execution, optimizer) for optimizer in self._idle}
         # An eager step may use its optimizer on some batches only, so one without is no error yet.
-        undecided = not self.seen_gradients and self._watcher.custom_step and group.is_eager
+        undecided = not self.seen_gradients and self._watcher.custom_step and execution.is_eager
         fingerprint = self._fingerprint() if undecided else None
         outcomes = run()
         if outcomes and not outcomes[-1].layout.sites:
@@ -37,19 +39,19 @@ class UnseenUpdates:
             self.seen_gradients = True
         self._ran |= bool(outcomes)
         if counts:
-            self._check_counts(group, counts)
+            self._check_counts(execution, counts)
         return outcomes
 
     def check_fit(self) -> None:
         if self._ran and not self.seen_gradients and self._model.trainable_weights:
             raise RuntimeError(NO_GRADIENTS)
 
-    def _check_counts(self, group: Group, counts: dict[Any, int]) -> None:
+    def _check_counts(self, execution: Execution, counts: dict[Any, int]) -> None:
         used = self._watcher.optimizer_names.optimizers
         seen = [inner for optimizer in used for inner in optimizers.innermost(optimizer)]
         self._idle = [optimizer for optimizer in self._idle if optimizer not in seen]
         for optimizer in self._idle:
-            if _count(group, optimizer) > counts[optimizer]:
+            if _count(execution, optimizer) > counts[optimizer]:
                 raise RuntimeError(
                     f"The optimizer '{optimizer.name}' made updates whose gradients could not be "
                     "seen. This happens when `train_step` calls a concrete function, or an "
@@ -76,7 +78,7 @@ class UnseenUpdates:
             raise RuntimeError(NO_GRADIENTS)
 
 
-def _count(group: Group, optimizer: Any) -> int:
+def _count(execution: Execution, optimizer: Any) -> int:
     if not optimizer.built:
         return 0
-    return int(backend().to_numpy(group.value_of(optimizers.call_counter(optimizer))))
+    return int(backend().to_numpy(execution.value_of(optimizers.call_counter(optimizer))))

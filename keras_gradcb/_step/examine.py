@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._backend.protocol import Backend, Cell, Tensor
+from keras_gradcb._backend.protocol import Backend, Holder, Tensor
 from keras_gradcb._keras import optimizers
 from keras_gradcb._step import row as layout
 from keras_gradcb._step.losses import LossNotes
@@ -34,7 +34,7 @@ class Verdict:
     overflow: Any  # True if the loss scaler must lower its scale.
     factors: list[Any] | None  # Clipping factors, one for each gradient of the call.
     accumulators: list[tuple[Any, Any]]  # Accumulators to clip too, with their factors.
-    cell: Cell
+    holder: Holder
 
 
 @dataclasses.dataclass
@@ -49,7 +49,7 @@ class _Forward:
     bad: Any
 
 
-class Step:
+class Examination:
     """One step, shared by its replicas."""
 
     def __init__(
@@ -58,9 +58,9 @@ class Step:
         plan: Plan,
         optimizer_names: OptimizerNames,
         known_sites: dict[tuple, Site],
-        controls: Tensor = None,
+        settings: Tensor = None,
         read_state: StateReader = list,
-        rehearsal: bool = False,
+        dry_run: bool = False,
     ) -> None:
         self.plan = plan
         self.sites: list[Site] = []
@@ -71,17 +71,17 @@ class Step:
         self.backend = backend
         self._optimizer_names = optimizer_names
         self._known_sites = known_sites
-        self._controls = controls
-        self._rehearsal = rehearsal
-        self._cells: list[Cell] = []
+        self._settings = settings
+        self._dry_run = dry_run
+        self._holders: list[Holder] = []
         self._gradients: list[Callable[[], list[Tensor]]] = []
         self._forward: _Forward | None = None
 
     def loss_scale(self, optimizer: Any) -> Any:
         scale = optimizers.loss_scale(optimizer)
-        if self._rehearsal and optimizers.is_dynamic_scaler(optimizer):
-            # A rehearsal may not move the scaler, so it has a way of its own to lower the scale.
-            return scale * self._controls[0]
+        if self._dry_run and optimizers.is_dynamic_scaler(optimizer):
+            # A dry run may not move the scaler, so it has a way of its own to lower the scale.
+            return scale * self._settings[0]
         return scale
 
     def examine(
@@ -100,7 +100,7 @@ class Step:
         measured = [variables[i] for i in present]
         scale = None if optimizer is None else self.loss_scale(optimizer)
         accumulations = []
-        if optimizer is not None and not self._rehearsal:
+        if optimizer is not None and not self._dry_run:
             accumulations = optimizers.accumulations(optimizer, measured)
         values = self._as_applied([gradients[i] for i in present], scale, accumulations)
 
@@ -123,13 +123,13 @@ class Step:
         norms = norms_from_squares(backend, values, squares)
         if site.narrow and optimizers.squares_in(optimizer) == "norm":
             sizes = self._summed_sizes(site, norms)
-        cell = self._new_cell(
+        holder = self._new_holder(
             lambda: backend.join([*[0.0] * layout.SITE_HEADER, scale_and_due[1:], norms, sizes])
         )
         self.sites.append(site)
         if optimizer is not None:
             self._optimizer_names.index(optimizer)
-        self._cells.append(cell)
+        self._holders.append(holder)
 
         overflow: Any = np.False_
         answerable: Any = np.False_
@@ -146,17 +146,17 @@ class Step:
         applied = _neither(bad, overflow)
         if returned and set(map(id, measured)).isdisjoint(map(id, forward.state)):
             applied = True  # No write to these weights was seen, so none can be taken back.
-        earlier = cell.read()  # In a loop, the last pass's row.
+        earlier = holder.read()  # In a loop, the last pass's row.
         calls = 1 if earlier is None else earlier[layout.CALLS] + 1
         row = backend.join([calls, applied, bad, forward.bad_loss, scale_and_due, norms, sizes])
         if earlier is not None:
             # A later pass must not hide a bad one.
             row = xp.where(earlier[layout.BAD] > 0, earlier, row)
-        cell.write(row)
+        holder.write(row)
         if self.plan.gradients:
             self._keep(values)
 
-        verdict = Verdict(~bad, overflow, None, [], cell)
+        verdict = Verdict(~bad, overflow, None, [], holder)
         if self.plan.clip and optimizer is not None:
             factors = self._clip_factors(optimizer, norms, accumulations, scale_and_due[1:])
             by_position = dict(zip(present, factors, strict=True))
@@ -187,14 +187,14 @@ class Step:
         assert self._forward is not None
         return self._any_bad(self._forward.bad) if self.plan.guard else np.False_
 
-    def revoke(self, bad: Any, standing: Sequence[Cell]) -> None:
+    def revoke(self, bad: Any, standing: Sequence[Holder]) -> None:
         """Records that a bad step was taken back after the fact, but for `standing` updates."""
-        for cell in self._cells:
-            if cell not in standing:
-                row = cell.read()
+        for holder in self._holders:
+            if holder not in standing:
+                row = holder.read()
                 calls, applied = row[layout.CALLS], (row[layout.APPLIED] > 0) & ~bad
                 calls = self.backend.xp.where(bad, calls > 0, calls)
-                cell.write(self.backend.join([calls, applied, row[layout.BAD :]]))
+                holder.write(self.backend.join([calls, applied, row[layout.BAD :]]))
 
     def outputs(self, bad: Any) -> tuple[list[Any], bool, Tensor, list[Tensor]]:
         """The watched state, whether there is a loss, the row, and the kept gradients."""
@@ -202,7 +202,7 @@ class Step:
         assert forward is not None
         loss = 0.0 if forward.loss is None else forward.loss
         header = [bad, forward.bad_loss, loss, forward.rows, forward.bad_state]
-        row = self.backend.join([*header, *(cell.take() for cell in self._cells)])
+        row = self.backend.join([*header, *(holder.take() for holder in self._holders)])
         gradients = [gradient for read in self._gradients for gradient in read()]
         return forward.state, forward.loss is not None, row, gradients
 
@@ -237,7 +237,7 @@ class Step:
             losses = [notes.own_loss() for notes in self.notes]
         losses = [loss for loss in losses if loss is not None]
         objectives, state = [], []
-        if self.plan.guard or self._rehearsal:
+        if self.plan.guard or self._dry_run:
             objectives = [*losses, *(o for notes in self.notes for o in notes.objectives())]
         if self.plan.guard:
             state = [entry for entry in self.read_state() if _can_be_nan(entry[0].dtype)]
@@ -266,7 +266,7 @@ class Step:
         return [_total([next(taints) for _ in values]) for values in variables]
 
     def _any_bad(self, *flags: Any) -> Any:
-        rows = [cell.read() for cell in self._cells]
+        rows = [holder.read() for holder in self._holders]
         return _any([*flags, *(row[layout.BAD] > 0 for row in rows if row is not None)])
 
     def _clip_factors(
@@ -288,27 +288,27 @@ class Step:
         if waiting:
             updating = backend.join([due[waiting[p]] if p in waiting else 1.0 for p in positions])
             norms = xp.where(updating > 0, norms, xp.zeros_like(norms))
-        pair = backend.join([global_norm(backend, norms), self._controls[slot]])
+        pair = backend.join([global_norm(backend, norms), self._settings[slot]])
         norm, limit = pair[0], pair[1]
         one = xp.ones_like(norm)
         factor = xp.where(xp.isfinite(norm) & (norm > limit), limit / norm, one)
         by_accumulation = [xp.where(due[i] > 0, factor, one) for i in range(len(accumulations))]
         return [by_accumulation[waiting[p]] if p in waiting else factor for p in positions]
 
-    def _new_cell(self, like: Callable[[], Tensor]) -> Cell:
+    def _new_holder(self, like: Callable[[], Tensor]) -> Holder:
         if self.backend.scope() == self.scope:
-            return Cell()
-        return self.backend.nested_cell(self.scope, like())
+            return Holder()
+        return self.backend.nested_holder(self.scope, like())
 
     def _keep(self, gradients: list[Tensor]) -> None:
         if self.backend.scope() == self.scope:
             self._gradients.append(lambda: gradients)
             return
-        cells = []
+        holders = []
         for value in map(self.backend.dense, gradients):
-            cells.append(self.backend.nested_cell(self.scope, value))
-            cells[-1].write(value)
-        self._gradients.append(lambda: [cell.read() for cell in cells])
+            holders.append(self.backend.nested_holder(self.scope, value))
+            holders[-1].write(value)
+        self._gradients.append(lambda: [holder.read() for holder in holders])
 
 
 def _largest_element(gradient: Tensor) -> Tensor:

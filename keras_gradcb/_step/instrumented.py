@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 
-from keras_gradcb._backend.protocol import Backend, Outcome, Tensor
+from keras_gradcb._backend.protocol import Backend, StepOutputs, Tensor
 from keras_gradcb._keras import internals, optimizers, patches
-from keras_gradcb._step.examine import StateReader, Step
+from keras_gradcb._step.examine import Examination, StateReader
 from keras_gradcb._step.losses import LossNotes
 from keras_gradcb._step.records import Measurement, Plan
-from keras_gradcb._step.row import Layout, OptimizerNames, Site
+from keras_gradcb._step.row import OptimizerNames, RowFormat, Site
 from keras_gradcb._step.state import ModelState
 
 NO_GRADIENTS = """\
@@ -28,7 +28,7 @@ or return them, unscaled and in the order of `trainable_weights`:
 ApplyHandler = Callable[..., Any]
 
 
-class Watcher:
+class InstrumentedStep:
     """The instrumented step of one model under one plan. Backends supply the rest."""
 
     def __init__(
@@ -36,26 +36,26 @@ class Watcher:
         backend: Backend,
         model: Any,
         plan: Plan,
-        rehearsal: bool = False,
+        dry_run: bool = False,
         training: bool = True,
         around: Callable[[Callable[[], None]], Any] | None = None,
     ) -> None:
         self.backend = backend
         self.model = model
         self.plan = plan
-        self.rehearsal = rehearsal
+        self.dry_run = dry_run
         self.optimizer_names = OptimizerNames()
         self.training = training
         self._around = around
         self._sites: dict[tuple, Site] = {}
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, RowFormat] = {}
         self._keys: dict[tuple, str] = {}
 
     @functools.cached_property
     def custom_step(self) -> bool:
         return internals.has_custom_step(self.model)
 
-    def take_over_optimizers(self, earlier: "Watcher") -> None:
+    def take_over_optimizers(self, earlier: "InstrumentedStep") -> None:
         """Names them ahead of the first step, which could not be clipped otherwise."""
         held = optimizers.optimizers_of(self.model)
         used = earlier.optimizer_names.optimizers if self.custom_step else [self.model.optimizer]
@@ -73,13 +73,13 @@ class Watcher:
             return []
         return [*state.forward, *state.metrics, *(state.seeds if self.plan.rewind_seeds else ())]
 
-    def begin(self, controls: Tensor, read_state: StateReader = list) -> Step:
+    def begin(self, settings: Tensor, read_state: StateReader = list) -> Examination:
         known = self.optimizer_names, self._sites
-        return Step(self.backend, self.plan, *known, controls, read_state, self.rehearsal)
+        return Examination(self.backend, self.plan, *known, settings, read_state, self.dry_run)
 
     def run(
         self,
-        step: Step,
+        step: Examination,
         notes: LossNotes,
         batch: Any,
         train_step: Callable[[], Any],
@@ -120,7 +120,7 @@ class Watcher:
         return logs, list(gradients)
 
     def conclude(
-        self, step: Step, logs: Sequence[Any], returned: list[Tensor] | None, late: bool
+        self, step: Examination, logs: Sequence[Any], returned: list[Tensor] | None, late: bool
     ) -> Any:
         """Judges a step from each replica's logs. `late`: `apply` may not have seen everything."""
         losses = None
@@ -143,16 +143,16 @@ class Watcher:
             raise RuntimeError(NO_GRADIENTS)
         return step.conclude(losses)
 
-    def pack(self, step: Step, bad: Any, logs: Any, extra: Any = None) -> dict[str, Any]:
+    def pack(self, step: Examination, bad: Any, logs: Any, extra: Any = None) -> dict[str, Any]:
         """The step's outputs. The key names their layout, since traces may differ."""
         state, has_loss, row, gradients = step.outputs(bad)
         identity = (*(site.identity for site in step.sites), *(v.path for v in state), has_loss)
         key = self._keys.setdefault(identity, f"layout_{len(self._keys)}")
         if key not in self._layouts:
-            self._layouts[key] = Layout(self.model, step.sites, state, has_loss)
+            self._layouts[key] = RowFormat(self.model, step.sites, state, has_loss)
         return {key: {"logs": logs, "row": row, "gradients": gradients, "extra": extra}}
 
-    def open(self, outputs: Any) -> tuple[Layout, dict[str, Any]]:
+    def open(self, outputs: Any) -> tuple[RowFormat, dict[str, Any]]:
         key = next(iter(outputs), None) if isinstance(outputs, dict) else None
         if key not in self._layouts:
             raise RuntimeError(
@@ -161,12 +161,12 @@ class Watcher:
             )
         return self._layouts[key], outputs[key]
 
-    def unpack(self, outputs: Any, batch: Any = None) -> Outcome:
+    def unpack(self, outputs: Any, batch: Any = None) -> StepOutputs:
         layout, parts = self.open(outputs)
         row = self.backend.to_numpy(parts["row"])
-        return Outcome(parts["logs"], layout, row, parts["gradients"], parts["extra"], batch)
+        return StepOutputs(parts["logs"], layout, row, parts["gradients"], parts["extra"], batch)
 
-    def measure(self, outcome: Outcome) -> Measurement:
+    def measure(self, outcome: StepOutputs) -> Measurement:
         values = outcome.row.tolist()
         result = outcome.layout.measurement(values, list(outcome.gradients), self.optimizer_names)
         if result.fault is not None and outcome.unrestored:
@@ -182,12 +182,12 @@ class Watcher:
         return 1
 
     @functools.cached_property
-    def _optimizer_seams(self) -> dict[str, list[patches.Seam]]:
+    def _optimizer_seams(self) -> dict[str, list[patches.Patch]]:
         names = ("apply", "stateless_apply", "scale_loss")
         return {name: patches.overriders(keras.optimizers.Optimizer, name) for name in names}
 
     def _optimizer_handlers(
-        self, step: Step, notes: LossNotes, applies: Mapping[str, ApplyHandler]
+        self, step: Examination, notes: LossNotes, applies: Mapping[str, ApplyHandler]
     ) -> patches.Handlers:
         inside = False
 
@@ -204,7 +204,7 @@ class Watcher:
 
         def scale_loss(original: Callable, optimizer: Any, loss: Tensor) -> Tensor:
             notes.note_objective(loss, about_to_scale=True)
-            if self.rehearsal and optimizers.is_dynamic_scaler(optimizer):
+            if self.dry_run and optimizers.is_dynamic_scaler(optimizer):
                 return keras.ops.multiply(loss, step.loss_scale(optimizer))
             return original(optimizer, loss)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_gradcb._backend.protocol import Backend, Cell, Tensor
+from keras_gradcb._backend.protocol import Backend, Holder, Tensor
 from keras_gradcb._keras.patches import Handlers
 
 
@@ -18,7 +18,7 @@ class LossNotes:
         self._can_nest = can_nest
         self._objectives: list[tuple[Any, Tensor]] = []
         self._scaled = False
-        self._updates: dict[Any, Cell] = {}
+        self._updates: dict[Any, Holder] = {}
         self._results: list[tuple[Any, Tensor]] = []
 
     def handlers(self, custom_step: bool) -> Handlers:
@@ -70,9 +70,13 @@ class LossNotes:
         scope = self._backend.scope()
         if type(metric) is keras.metrics.Mean and (scope == self._scope or self._can_nest):
             value = self._mean(args[0] if args else kwargs["values"])
-            cell = Cell() if scope == self._scope else self._backend.nested_cell(self._scope, value)
-            cell.write(value)
-            self._updates[metric] = cell
+            holder = (
+                Holder()
+                if scope == self._scope
+                else self._backend.nested_holder(self._scope, value)
+            )
+            holder.write(value)
+            self._updates[metric] = holder
         return original(metric, *args, **kwargs)
 
     def _on_result(self, original: Callable, metric: Any) -> Any:

@@ -74,7 +74,7 @@ class _Part:
     narrow_sizes: list[float]
 
 
-class Layout:
+class RowFormat:
     """The shape of the rows that one trace of the step gives."""
 
     def __init__(self, model: Any, sites: list[Site], state: list[Any], has_loss: bool) -> None:

@@ -1,6 +1,6 @@
 """Says why a model does not train.
 
-`measure` turns a traced step into a `flow` of layers. `verdict`, its `rules_*` and `advice` turn
+`measure` turns a recorded step into a `flow` of layers. `verdict`, its `rules_*` and `advice` turn
 that into `records`, and `result` shows them through `plot`, `graph` and `page`.
 """
 

@@ -1,4 +1,4 @@
-"""Turns a traced step into a `Flow`."""
+"""Turns a recorded step into a `Flow`."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from keras_gradcb._analysis.diagnosis.records import LayerRecord
 from keras_gradcb._analysis.diagnosis.wiring import Wiring
 from keras_gradcb._analysis.recording import (
     Call,
-    Trace,
+    Recording,
     anchor_among,
     float_arrays,
     is_opaque,
-    trace_step,
+    record_step,
 )
 from keras_gradcb._backend.taps import child_layers
 
@@ -30,40 +30,40 @@ _UNFITTED_LOSS = 0.1
 _NO_GRADIENT_AT_ALL = ("No gradients provided", "does not require grad")
 
 
-def measure(model: keras.Model, batch: Any) -> tuple[Flow, Trace]:
-    trace, loss_anchor = _first_trace(model, batch)
-    nodes = _nodes(model, trace)
-    if trace.finite and _is_cut(nodes):
-        reconnected = trace_step(model, batch, FlowProbe(reconnect=True, loss_anchor=loss_anchor))
-        nodes = _nodes(model, dataclasses.replace(reconnected, norms=trace.norms))
+def measure(model: keras.Model, batch: Any) -> tuple[Flow, Recording]:
+    recording, loss_anchor = _first_recording(model, batch)
+    nodes = _nodes(model, recording)
+    if recording.finite and _is_cut(nodes):
+        reconnected = record_step(model, batch, FlowProbe(reconnect=True, loss_anchor=loss_anchor))
+        nodes = _nodes(model, dataclasses.replace(reconnected, norms=recording.norms))
 
     x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
-    has_labels = any(loss.classes for loss in trace.losses)
-    row_losses = [loss.values for loss in trace.losses if loss.values is not None]
-    called = {id(call.operation) for call in trace.calls}
+    has_labels = any(loss.classes for loss in recording.losses)
+    row_losses = [loss.values for loss in recording.losses if loss.values is not None]
+    called = {id(call.operation) for call in recording.calls}
     flow = Flow(
         model=model,
         nodes=nodes,
-        loss=trace.loss,
-        norms=trace.norms,
-        uncalled=list(_uncalled(model, "", called, trace.norms)),
+        loss=recording.loss,
+        norms=recording.norms,
+        uncalled=list(_uncalled(model, "", called, recording.norms)),
         input_rms=max(map(rms, float_arrays(x)), default=0.0),
         target_rms=0.0 if has_labels else max(map(rms, _numeric_arrays(y)), default=0.0),
         wrong_share=max((float(np.mean(v > _UNFITTED_LOSS)) for v in row_losses), default=0.0),
     )
-    return flow, trace
+    return flow, recording
 
 
-def _first_trace(model: keras.Model, batch: Any) -> tuple[Trace, keras.Variable | None]:
+def _first_recording(model: keras.Model, batch: Any) -> tuple[Recording, keras.Variable | None]:
     try:
-        return trace_step(model, batch, FlowProbe(reconnect=False, loss_anchor=None)), None
+        return record_step(model, batch, FlowProbe(reconnect=False, loss_anchor=None)), None
     except (ValueError, RuntimeError) as error:
         # TensorFlow and PyTorch refuse a step with no gradient at all, which deserves a verdict.
         if not any(words in str(error) for words in _NO_GRADIENT_AT_ALL):
             raise
     anchor = anchor_among(model.trainable_weights)
-    trace = trace_step(model, batch, FlowProbe(reconnect=False, loss_anchor=anchor))
-    return dataclasses.replace(trace, norms={}), anchor
+    recording = record_step(model, batch, FlowProbe(reconnect=False, loss_anchor=anchor))
+    return dataclasses.replace(recording, norms={}), anchor
 
 
 def _numeric_arrays(structure: Any) -> list[np.ndarray]:
@@ -109,9 +109,9 @@ def _computes(call: Call) -> bool:
     return not call.children or own_output or bool(_own_weights(call))
 
 
-def _nodes(model: keras.Model, trace: Trace) -> list[Node]:
-    nodes = {call: _node(model, call, trace) for call in trace.calls if _computes(call)}
-    Wiring(trace, nodes).connect()
+def _nodes(model: keras.Model, recording: Recording) -> list[Node]:
+    nodes = {call: _node(model, call, recording) for call in recording.calls if _computes(call)}
+    Wiring(recording, nodes).connect()
     names: Counter[str] = Counter()
     for node in nodes.values():
         earlier = names[node.path]
@@ -124,13 +124,15 @@ def _nodes(model: keras.Model, trace: Trace) -> list[Node]:
     return list(nodes.values())
 
 
-def _node(model: keras.Model, call: Call, trace: Trace) -> Node:
+def _node(model: keras.Model, call: Call, recording: Recording) -> Node:
     outputs = [port.value for port in call.outputs if port.value is not None]
-    gradients = [p.gradient.norm / trace.loss_scale for p in call.outputs if p.gradient is not None]
+    gradients = [
+        p.gradient.norm / recording.loss_scale for p in call.outputs if p.gradient is not None
+    ]
     weights = _own_weights(call)
-    norms = [trace.norms[key] for key in weights if key in trace.norms]
+    norms = [recording.norms[key] for key in weights if key in recording.norms]
     first = outputs[0] if outputs else None
-    memory, input_gradient = _through_time(call, trace.loss_scale)
+    memory, input_gradient = _through_time(call, recording.loss_scale)
     record = LayerRecord(
         name=call.path or model.name,
         type=type(call.operation).__name__,
@@ -148,19 +150,19 @@ def _node(model: keras.Model, call: Call, trace: Trace) -> Node:
     if first:
         node.units, node.size = first.units, math.prod(first.shape)
         node.set_activation(record.activation, first)
-    feeds_loss = _leaves_model(call, trace) and (bool(norms) or not weights)
+    feeds_loss = _leaves_model(call, recording) and (bool(norms) or not weights)
     node.bypassed = not gradients and any(port.bypassed for port in call.outputs) and feeds_loss
     if input_gradient is not None and node.gradient:
         node.time_gain = input_gradient / node.gradient
     return node
 
 
-def _leaves_model(call: Call, trace: Trace) -> bool:
+def _leaves_model(call: Call, recording: Recording) -> bool:
     """Whether no layer takes this call's output."""
     if not any(port.bypassed for port in call.outputs):
         return False
     carriers = set(call.outputs)
-    for port in trace.ports:
+    for port in recording.ports:
         if port.source in carriers:
             if not port.is_output:
                 return False

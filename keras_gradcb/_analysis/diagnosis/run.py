@@ -69,8 +69,8 @@ def diagnose(
 
 def diagnose_batch(model: keras.Model, batch: Any) -> Diagnosis:
     """As `diagnose`, for a batch as `train_step` gets it."""
-    flow, trace = measure(model, batch)
-    suspect = not trace.finite or any(loss.invalid_labels().any() for loss in trace.losses)
+    flow, recording = measure(model, batch)
+    suspect = not recording.finite or any(loss.invalid_labels().any() for loss in recording.losses)
     origin = locate_in_batch(model, batch) if suspect else None
     if origin is not None:
         findings = [_nonfinite(flow, origin)]

@@ -6,14 +6,14 @@ import numpy as np
 
 from keras_gradcb._analysis.diagnosis.flow import Node
 from keras_gradcb._analysis.diagnosis.readings import activation_between
-from keras_gradcb._analysis.recording import Call, Port, Trace
+from keras_gradcb._analysis.recording import Call, Port, Recording
 
 # The correlation above which one tensor is taken to be another plus something.
 _ALIKE = 0.9
 
 
 class Wiring:
-    """Connects the nodes of a trace.
+    """Connects the nodes of a recording.
 
     A tensor that passes straight from layer to layer is known by its identity. Operations in a
     layer's own `call` are unseen; their result is taken to come from the layer called last, from
@@ -21,8 +21,8 @@ class Wiring:
     skip connection does.
     """
 
-    def __init__(self, trace: Trace, nodes: dict[Call, Node]) -> None:
-        self._trace = trace
+    def __init__(self, recording: Recording, nodes: dict[Call, Node]) -> None:
+        self._recording = recording
         self._nodes = nodes
         # Port -> its source nodes (`None` is the model's input), and whether they are a guess.
         self._feeds: dict[Port, tuple[list[Node | None], bool]] = {}
@@ -30,7 +30,7 @@ class Wiring:
         self._outputs: dict[Call | None, list[Port]] = {}
 
     def connect(self) -> None:
-        for port in self._trace.ports:
+        for port in self._recording.ports:
             call = port.call
             scope = call if port.is_output else call.parent
             feeds = self._resolve(port, scope)

@@ -1,4 +1,4 @@
-"""Notes the non-finite values that a traced step shows."""
+"""Notes the non-finite values that a recorded step shows."""
 
 import contextlib
 from collections.abc import Iterable

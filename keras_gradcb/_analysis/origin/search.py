@@ -15,7 +15,7 @@ import numpy as np
 from keras_gradcb._analysis.dry_run import first_batch
 from keras_gradcb._analysis.origin.damage import Damage, DamageProbe, Reading, find_damage, rows_of
 from keras_gradcb._analysis.origin.record import Origin
-from keras_gradcb._analysis.recording import Call, Port, Trace, float_arrays, trace_step
+from keras_gradcb._analysis.recording import Call, Port, Recording, float_arrays, record_step
 
 
 def locate_nonfinite(
@@ -49,12 +49,12 @@ def locate_nonfinite(
 def locate_in_batch(model: keras.Model, batch: Any) -> Origin | None:
     """As `locate_nonfinite`, for a batch as `train_step` gets it."""
     search = _Search(model, batch, soften=False)
-    if search.trace.finite:
+    if search.recording.finite:
         return search.bad_labels()
     if search.met_minus_infinity():
         # If the step fails alike with each -inf made finite, those were masks, not the cause.
         softened = _Search(model, batch, soften=True)
-        if not softened.trace.finite and softened.loss_is_finite == search.loss_is_finite:
+        if not softened.recording.finite and softened.loss_is_finite == search.loss_is_finite:
             return softened.origin()
     return search.origin()
 
@@ -81,7 +81,7 @@ def _path(call: Call | None) -> str | None:
 
 
 class _Search:
-    """One traced step, and the walk from its failure back to the cause."""
+    """One recorded step, and the walk from its failure back to the cause."""
 
     def __init__(self, model: keras.Model, batch: Any, soften: bool) -> None:
         self._model = model
@@ -90,17 +90,17 @@ class _Search:
         shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(self._x)]
         self._batch_size = next((shape[0] for shape in shapes if len(shape)), None)
         self._probe = DamageProbe(self._batch_size, soften)
-        self.trace: Trace = trace_step(model, batch, self._probe)
+        self.recording: Recording = record_step(model, batch, self._probe)
         # A step may show no loss at all. Then a NaN among its networks' outputs stands for one.
-        hidden = self.trace.loss is None and any(map(_holds_nan, self._top_outputs()))
-        self.loss_is_finite = self.trace.loss_is_finite and not hidden
-        self._order = {port: index for index, port in enumerate(self.trace.ports)}
+        hidden = self.recording.loss is None and any(map(_holds_nan, self._top_outputs()))
+        self.loss_is_finite = self.recording.loss_is_finite and not hidden
+        self._order = {port: index for index, port in enumerate(self.recording.ports)}
 
     def met_minus_infinity(self) -> bool:
-        return any(_bad(p.value) and p.value.damage.kind == "-Inf" for p in self.trace.ports)
+        return any(_bad(p.value) and p.value.damage.kind == "-Inf" for p in self.recording.ports)
 
     def bad_labels(self) -> Origin | None:
-        for loss in self.trace.losses:
+        for loss in self.recording.losses:
             invalid = loss.invalid_labels()
             if loss.labels is not None and loss.classes and invalid.any():
                 label = f"{loss.labels[invalid][0]:g}"
@@ -121,7 +121,7 @@ class _Search:
 
     def _pooled_nan(self) -> Port | None:
         """A NaN that went on as a huge number: the maximum of only NaN may be the lowest float."""
-        for call in self.trace.calls:
+        for call in self.recording.calls:
             if any(port.value and port.value.is_lowest for port in call.outputs):
                 inner = [port for child in call.children for port in child.outputs]
                 if port := next(filter(_holds_nan, [*call.inputs, *inner]), None):
@@ -129,26 +129,28 @@ class _Search:
         return None
 
     def _top_outputs(self) -> list[Port]:
-        return [port for call in self.trace.calls if call.parent is None for port in call.outputs]
+        return [
+            port for call in self.recording.calls if call.parent is None for port in call.outputs
+        ]
 
     def _from_loss(self) -> Origin:
         outputs = [port for port in self._top_outputs() if _bad(port.value)]
         if outputs:
             return self._follow_forward(outputs[-1])
-        for call, added in self.trace.added_losses:
+        for call, added in self.recording.added_losses:
             if damage := self._damage(added.values):
                 inner = [port for child in call.children for port in child.outputs]
                 if port := self._worst([*call.inputs, *inner, *call.outputs]):
                     return self._follow_forward(port)
                 subject = f"the loss added by layer '{call.path}'" if call.path else None
                 return Origin("loss", _path(call), (), self._last_op(), _gave(damage), subject)
-        damage = self._damage([loss.values for loss in self.trace.losses])
+        damage = self._damage([loss.values for loss in self.recording.losses])
         rows = damage.rows if damage else ()
         return self._bad_targets() or Origin("loss", None, rows, self._last_op(), _gave(damage))
 
     def _last_op(self) -> str | None:
         """The op that spoiled the loss, after the last layer."""
-        start = max((port.value.clock for port in self.trace.ports if port.value), default=0)
+        start = max((port.value.clock for port in self.recording.ports if port.value), default=0)
         return self._op(start, None)
 
     def _follow_forward(self, port: Port) -> Origin:
@@ -157,7 +159,7 @@ class _Search:
         damage, maker = port.value.damage, _maker(port)
         if maker is None and (found := self._held("inputs", self._x)):
             return found
-        before = [p for p in self.trace.ports[: self._order[port]] if p.value]
+        before = [p for p in self.recording.ports[: self._order[port]] if p.value]
         op = self._op(before[-1].value.clock if before else 0, port.value.clock)
         if op is None and maker is not None:  # An op before the last inner layer.
             op = self._op(0, port.value.clock)
@@ -168,7 +170,7 @@ class _Search:
         if port.source is not None:
             return [port.source]
         maker = _maker(port)
-        inner = maker.children if maker else [c for c in self.trace.calls if c.parent is None]
+        inner = maker.children if maker else [c for c in self.recording.calls if c.parent is None]
         seen = [*(maker.inputs if maker else ()), *(p for call in inner for p in call.outputs)]
         return [other for other in seen if self._order[other] < self._order[port]]
 
@@ -182,10 +184,10 @@ class _Search:
         )
 
     def _from_gradients(self) -> Origin:
-        spoiled = {key for key, norm in self.trace.norms.items() if not np.isfinite(norm)}
-        owners = [c for c in self.trace.calls if any(id(w) in spoiled for w in c.own_weights())]
+        spoiled = {key for key, norm in self.recording.norms.items() if not np.isfinite(norm)}
+        owners = [c for c in self.recording.calls if any(id(w) in spoiled for w in c.own_weights())]
         harmful: dict[Port, None] = {}
-        for port in self.trace.ports:
+        for port in self.recording.ports:
             if _bad(port.gradient) and (
                 (port.is_output and port.call in owners)
                 or (not port.is_output and port.call.parent in owners)
@@ -214,9 +216,11 @@ class _Search:
 
     def _backward_op(self, first: Port | None, culprit: Call | None) -> str | None:
         end = first.gradient.clock if first else None
-        later = self.trace.ports[self._order[first] + 1 :] if first else []
+        later = self.recording.ports[self._order[first] + 1 :] if first else []
         entered = later if first else (culprit.outputs if culprit else [])
-        forward_end = max((port.value.clock for port in self.trace.ports if port.value), default=0)
+        forward_end = max(
+            (port.value.clock for port in self.recording.ports if port.value), default=0
+        )
         clocks = [p.gradient.clock for p in entered if p.gradient]
         start = max((clock for clock in clocks if end is None or clock < end), default=forward_end)
         if culprit and not any(event.from_finite for event in self._probe.events[start:end]):
@@ -254,7 +258,7 @@ class _Search:
         )
 
     def _bad_weights(self) -> Origin | None:
-        owned = [(call, w) for call in self.trace.calls for w in call.own_weights("weights")]
+        owned = [(call, w) for call in self.recording.calls for w in call.own_weights("weights")]
         # A step that never calls the model itself leaves the model's own weights to the end.
         for call, weight in [*owned, *((None, w) for w in self._model.weights)]:
             damage = find_damage(float_arrays(weight.value), None)

@@ -11,8 +11,8 @@ import keras
 import numpy as np
 
 from keras_gradcb._analysis.dry_run import (
-    Rehearsal,
-    Rehearsed,
+    DryRun,
+    DryRunResult,
     check_model,
     is_endless,
     read_batches,
@@ -70,12 +70,12 @@ def survey_gradients(
     tally = _Tally()
     with (
         read_batches(x, y, sample_weight, batch_size) as (batches, available),
-        Rehearsal(model, training, compiled=True) as rehearsal,
+        DryRun(model, training, compiled=True) as dry_run,
     ):
         target = min((count for count in (steps, available) if count is not None), default=None)
         bar = keras.utils.Progbar(target, verbose=1 if verbose == "auto" else verbose)
         for batch in itertools.islice(batches, steps):
-            result = rehearsal.run(batch)
+            result = dry_run.run(batch)
             counted = tally.add(result)
             if verbose:
                 shown = [("gradient_norm", result.global_norm)] if counted else []
@@ -99,7 +99,7 @@ class _Tally:
         self._norms: dict[str, array.array] = {}
         self._nonfinite: list[int] = []
 
-    def add(self, result: Rehearsed) -> bool:
+    def add(self, result: DryRunResult) -> bool:
         """Returns whether the batch counts in the statistics."""
         for name, variable in result.variables.items():
             if name not in self._variables:

@@ -12,8 +12,8 @@ import numpy as np
 
 from keras_gradcb._backend.jax import runner as jax_runner
 from keras_gradcb._backend.jax import step as jax_steps
-from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Runner, Tensor
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._backend.protocol import Backend, Execution, Holder, Runner, StepOutputs, Tensor
+from keras_gradcb._step.instrumented import InstrumentedStep
 
 # Where `take_current_trace` and `set_current_trace` are depends on the version.
 _core = jax.extend.core if hasattr(jax.extend.core, "take_current_trace") else jax.core
@@ -22,7 +22,7 @@ _LARGE_GRADIENT = 1 << 19
 _LONG_ROW = 512
 
 
-class _RefCell(Cell):
+class _RefHolder(Holder):
     def __init__(self, trace: Any, like: Tensor) -> None:
         with _core.set_current_trace(trace):
             self._ref = jax.new_ref(jnp.zeros(like.shape, like.dtype))
@@ -43,8 +43,8 @@ class JaxBackend(Backend):
         with _core.take_current_trace() as trace:
             return trace
 
-    def nested_cell(self, outer_scope: Any, like: Tensor) -> Cell:
-        return _RefCell(outer_scope, like)
+    def nested_holder(self, outer_scope: Any, like: Tensor) -> Holder:
+        return _RefHolder(outer_scope, like)
 
     def cond(self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return jax_steps.cond(condition, then, otherwise)
@@ -87,16 +87,16 @@ class JaxBackend(Backend):
         dtype = jnp.float64 if wide else jnp.float32
         return jnp.concatenate([jnp.asarray(p, dtype).reshape(-1) for p in parts or [()]])
 
-    def make_runner(self, watcher: Watcher) -> Runner:
+    def make_runner(self, watcher: InstrumentedStep) -> Runner:
         return jax_runner.JaxRunner(watcher)
 
-    def open_group(self, runner: Any, *args: Any) -> Group:
-        return jax_runner.JaxGroup(runner, *args)
+    def open_execution(self, runner: Any, *args: Any) -> Execution:
+        return jax_runner.JaxExecution(runner, *args)
 
-    def make_rehearsal(
-        self, watcher: Watcher, batch: Any, compiled: bool
-    ) -> Callable[[Any, np.ndarray], Outcome]:
-        return jax_runner.make_rehearsal(watcher, batch, compiled)
+    def make_dry_run(
+        self, watcher: InstrumentedStep, batch: Any, compiled: bool
+    ) -> Callable[[Any, np.ndarray], StepOutputs]:
+        return jax_runner.make_dry_run(watcher, batch, compiled)
 
     def batches(self, adapter: Any) -> Iterable[Any]:
         return (jax.tree.map(jax.device_put, batch) for batch in adapter.get_jax_iterator())

@@ -11,10 +11,10 @@ import numpy as np
 
 from keras_gradcb._backend.jax.step import JaxStep, state_variables
 from keras_gradcb._backend.lookahead import Lookahead
-from keras_gradcb._backend.protocol import Group, Outcome, Runner, Tensor
+from keras_gradcb._backend.protocol import Execution, Runner, StepOutputs, Tensor
 from keras_gradcb._keras import internals
 from keras_gradcb._step import row as layout
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.instrumented import InstrumentedStep
 
 _STATE_KEYS = (
     "trainable_variables",
@@ -34,7 +34,7 @@ def _read_state(model: Any) -> tuple[list[Tensor], ...]:
 
 
 class JaxRunner(Runner):
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: InstrumentedStep) -> None:
         self.watcher = watcher
         model = watcher.model
         internals.private(model, "_jax_state_synced")
@@ -51,12 +51,12 @@ class JaxRunner(Runner):
         groups = enumerate(state_variables(self.watcher.model))
         return {id(v): (i, j) for i, group in groups for j, v in enumerate(group)}
 
-    def _run(self, state: Any, batch: Any, controls: Tensor = None) -> tuple[Any, Any]:
+    def _run(self, state: Any, batch: Any, settings: Tensor = None) -> tuple[Any, Any]:
         """Returns the state first: donated buffers go to the first outputs of their shape.
 
         If the gradients took them, every weight and slot would be copied in every step.
         """
-        outputs, state = self._function(state, iter([(batch, controls)]))
+        outputs, state = self._function(state, iter([(batch, settings)]))
         return state, outputs
 
     def _run_fused(self, state: Any, stack: Any, start: Tensor, stop: Tensor) -> tuple:
@@ -95,7 +95,7 @@ def _stacks_batches() -> bool:
     return "super_batch" in adapter.get_jax_iterator.__code__.co_varnames
 
 
-class JaxGroup(Group):
+class JaxExecution(Execution):
     def __init__(self, runner: JaxRunner, state: Any, iterator: Iterator[Any]) -> None:
         self.runner = runner
         self._model = runner.watcher.model
@@ -141,12 +141,12 @@ class JaxGroup(Group):
         self._position += 1
         return self._stacked(self._position - 1)
 
-    def run(self, batch: Any, controls: np.ndarray | None, keeps_gradients: bool) -> Outcome:
-        state, outputs = self.runner.run(self._current_state(), batch, controls)
+    def run(self, batch: Any, settings: np.ndarray | None, keeps_gradients: bool) -> StepOutputs:
+        state, outputs = self.runner.run(self._current_state(), batch, settings)
         self._after_dispatch(state)
         return self.runner.watcher.unpack(outputs, batch)
 
-    def run_fused(self, limit: int) -> list[Outcome]:
+    def run_fused(self, limit: int) -> list[StepOutputs]:
         start, stop = self._position, min(self._position + limit, _stack_size(self._stack))
         if start == stop:
             return []
@@ -157,7 +157,7 @@ class JaxGroup(Group):
         shape, parts = self.runner.watcher.open(outputs)
         outcomes = []
         for row in self.runner.watcher.backend.to_numpy(rows)[start:stop]:
-            outcomes.append(Outcome(None, shape, row))
+            outcomes.append(StepOutputs(None, shape, row))
             self._position += 1
             if outcomes[-1].bad:
                 outcomes[-1].batch = self._stacked(self._position - 1)
@@ -179,9 +179,9 @@ class JaxGroup(Group):
         return logs, tuple(map(collections.UserList, self._state))
 
 
-def make_rehearsal(
-    watcher: Watcher, batch: Any, compiled: bool
-) -> Callable[[Any, np.ndarray], Outcome]:
+def make_dry_run(
+    watcher: InstrumentedStep, batch: Any, compiled: bool
+) -> Callable[[Any, np.ndarray], StepOutputs]:
     model = watcher.model
     spare = internals.spare_loss(model)
     with internals.shadowed(model, **spare):
@@ -196,9 +196,9 @@ def make_rehearsal(
 
     function = jax.jit(carried) if compiled and not model.run_eagerly else carried
 
-    def run(batch: Any, controls: np.ndarray) -> Outcome:
+    def run(batch: Any, settings: np.ndarray) -> StepOutputs:
         # Seeds and recurrent state go on from batch to batch, but never reach the model.
-        outputs, state[1] = function(state, (batch, controls))
+        outputs, state[1] = function(state, (batch, settings))
         return watcher.unpack(outputs)
 
     return run

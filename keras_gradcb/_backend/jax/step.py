@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from keras_gradcb._backend.protocol import Cell, Tensor
+from keras_gradcb._backend.protocol import Holder, Tensor
 from keras_gradcb._keras import optimizers
-from keras_gradcb._step.examine import Step
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.examine import Examination
+from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.losses import LossNotes
 from keras_gradcb._step.state import ModelState
 
@@ -37,7 +37,7 @@ def state_variables(model: Any) -> tuple[list[Any], ...]:
 class _Update:
     """One `apply` at the top level of the step."""
 
-    cell: Cell
+    holder: Holder
     inputs: Any
     results: Any
     redo: Callable[[Any], Any]  # The same update, withheld if its argument is true.
@@ -52,21 +52,21 @@ def _left_to_optimizers(before: Any, updates: list[_Update]) -> Callable[[Tensor
     return lambda old, new: origins.get(id(new)) is old
 
 
-def _standing(updates: list[_Update], kept: set[int]) -> list[Cell]:
+def _standing(updates: list[_Update], kept: set[int]) -> list[Holder]:
     """The updates before the last whose results are kept, directly or through a later one."""
-    cells = []
+    holders = []
     for update in reversed(updates):
         if not kept.isdisjoint(map(id, jax.tree.leaves(update.results))):
             kept = kept | set(map(id, jax.tree.leaves(update.inputs)))
             if update is not updates[-1]:
-                cells.append(update.cell)
-    return cells
+                holders.append(update.holder)
+    return holders
 
 
 class JaxStep:
     """The function that Keras compiles in place of `train_step`."""
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: InstrumentedStep) -> None:
         if getattr(keras.config, "is_nnx_enabled", bool)():
             raise RuntimeError(
                 "keras_gradcb cannot see the train step while NNX is enabled. Unset "
@@ -77,8 +77,8 @@ class JaxStep:
 
     def run(self, state: Any, data: tuple[Any, Tensor]) -> tuple[Any, Any]:
         watcher = self._watcher
-        batch, controls = data
-        step = watcher.begin(controls)
+        batch, settings = data
+        step = watcher.begin(settings)
         updates: list[_Update] = []
         # The step may write into its lists.
         before = [list(group) for group in state]
@@ -124,7 +124,7 @@ class JaxStep:
         return _trace_token(object()) if self._watcher.backend.is_tracing() else jax.disable_jit()
 
     def _take_back(
-        self, step: Step, bad: Any, updates: list[_Update], before: Any, after: Any
+        self, step: Examination, bad: Any, updates: list[_Update], before: Any, after: Any
     ) -> Any:
         """The state, with a bad step taken out.
 
@@ -156,7 +156,7 @@ class JaxStep:
 
     def _stateless_apply(
         self,
-        step: Step,
+        step: Examination,
         updates: list[_Update],
         original: Callable,
         optimizer: Any,
@@ -167,7 +167,7 @@ class JaxStep:
         **kwargs: Any,
     ) -> Any:
         variables = optimizers.own_variables(optimizer)
-        if self._watcher.rehearsal and not optimizer.built:
+        if self._watcher.dry_run and not optimizer.built:
             variables = self._watcher.model.trainable_variables
         call = optimizers.read_apply(optimizer, (grads, variables), {})
 
@@ -183,7 +183,7 @@ class JaxStep:
 
     def _apply(
         self,
-        step: Step,
+        step: Examination,
         updates: list[_Update],
         original: Callable,
         optimizer: Any,
@@ -212,7 +212,7 @@ class JaxStep:
 
     def _guarded(
         self,
-        step: Step,
+        step: Examination,
         updates: list[_Update],
         apply: Callable,
         optimizer: Any,
@@ -224,7 +224,7 @@ class JaxStep:
             verdict = step.examine(optimizer, gradients, variables)
             gradients = step.clipped(verdict, gradients)
             slots = [variable.value for variable in optimizer.variables]
-        if self._watcher.rehearsal:
+        if self._watcher.dry_run:
             return values
         if not step.plan.guard:
             return apply(slots, gradients, values[0])
@@ -243,6 +243,6 @@ class JaxStep:
             return values if bad else results
 
         if self._watcher.backend.scope() == step.scope:
-            updates.append(_Update(verdict.cell, values, results, redo))
+            updates.append(_Update(verdict.holder, values, results, redo))
         # New lists, which the step may write into.
         return list(results[0]), list(results[1])

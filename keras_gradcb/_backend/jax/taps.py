@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from keras_gradcb._backend.taps import OpListener, TapListener
 
 
-class _Site:
+class _Tap:
     """One tap, and how often it was differentiated: the last time is toward the weights."""
 
     def __init__(self, listener: TapListener) -> None:
@@ -51,7 +51,7 @@ def _send(receiver: Callable[[np.ndarray], None], tensor: Any) -> None:
         receiver(np.asarray(tensor))
 
 
-def _jvp(primals: Any, tangents: Any, *, site: _Site, derivative: int) -> tuple[Any, Any]:
+def _jvp(primals: Any, tangents: Any, *, site: _Tap, derivative: int) -> tuple[Any, Any]:
     if derivative:  # This is already the tap on a tangent.
         return _tap.bind(primals[0], site=site, derivative=derivative), tangents[0]
     site.derivatives += 1
@@ -60,7 +60,7 @@ def _jvp(primals: Any, tangents: Any, *, site: _Site, derivative: int) -> tuple[
     return _tap.bind(primals[0], site=site, derivative=0), tangent
 
 
-def _transpose(cotangent: Any, _: Any, *, site: _Site, derivative: int) -> list[Any]:
+def _transpose(cotangent: Any, _: Any, *, site: _Tap, derivative: int) -> list[Any]:
     if derivative and not isinstance(cotangent, ad.Zero):
         _send(lambda gradient: site.report(derivative, gradient), cotangent)
     return [cotangent]
@@ -92,7 +92,7 @@ def can_tap(tensor: Any) -> bool:
 
 def tap(tensor: Any, listener: TapListener) -> Any:
     _send(listener.on_value, tensor)
-    return _tap.bind(tensor, site=_Site(listener), derivative=0)
+    return _tap.bind(tensor, site=_Tap(listener), derivative=0)
 
 
 def watch_ops(listener: OpListener) -> contextlib.AbstractContextManager[None]:

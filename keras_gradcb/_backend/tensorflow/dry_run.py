@@ -9,16 +9,16 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
 
-from keras_gradcb._backend.protocol import Outcome, Tensor
+from keras_gradcb._backend.protocol import StepOutputs, Tensor
 from keras_gradcb._backend.tensorflow.calls import TracedFunction
 from keras_gradcb._backend.tensorflow.step import TensorFlowStep
 from keras_gradcb._keras import internals, patches
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.instrumented import InstrumentedStep
 
 
-def make_rehearsal(
-    watcher: Watcher, batch: Any, compiled: bool
-) -> Callable[[Any, np.ndarray], Outcome]:
+def make_dry_run(
+    watcher: InstrumentedStep, batch: Any, compiled: bool
+) -> Callable[[Any, np.ndarray], StepOutputs]:
     model = watcher.model
     _build(watcher, batch)
     run: Callable[..., Any] = TensorFlowStep(watcher).run
@@ -26,10 +26,10 @@ def make_rehearsal(
         run = TracedFunction(run, model.jit_compile)
     handlers = _xla_noise() if model.jit_compile and not compiled else {}
 
-    def rehearse(batch: Any, controls: np.ndarray) -> Outcome:
+    def rehearse(batch: Any, settings: np.ndarray) -> StepOutputs:
         try:
             with _outside_strategy(), patches.intercept(handlers):
-                return watcher.unpack(run((batch, tf.constant(controls))))
+                return watcher.unpack(run((batch, tf.constant(settings))))
         except ValueError as error:
             if not compiled and any(v.overwrite_with_gradient for v in model.trainable_weights):
                 raise RuntimeError(
@@ -41,7 +41,7 @@ def make_rehearsal(
     return rehearse
 
 
-def _build(watcher: Watcher, batch: Any) -> None:
+def _build(watcher: InstrumentedStep, batch: Any) -> None:
     """Creates the variables, which must exist before they can be saved for later."""
     model = watcher.model
 
@@ -56,7 +56,7 @@ def _build(watcher: Watcher, batch: Any) -> None:
         symbolically()
     has_call = type(model).call is not keras.Model.call
     if not all(layer.built for layer in internals.layers(model)[0 if has_call else 1 :]):
-        plain = TensorFlowStep(Watcher(watcher.backend, model, watcher.plan, rehearsal=True))
+        plain = TensorFlowStep(InstrumentedStep(watcher.backend, model, watcher.plan, dry_run=True))
         try:
             tf.function(plain.run).get_concrete_function((batch, tf.ones([1])))
         except Exception:  # The step may need `run_eagerly`.
@@ -66,7 +66,7 @@ def _build(watcher: Watcher, batch: Any) -> None:
 
 @contextlib.contextmanager
 def _outside_strategy() -> Iterator[None]:
-    """A rehearsal runs the whole batch on one device, even inside a strategy's scope."""
+    """A dry run runs the whole batch on one device, even inside a strategy's scope."""
     distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
     try:
         yield

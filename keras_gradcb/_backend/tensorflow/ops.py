@@ -9,22 +9,22 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from keras_gradcb._backend.protocol import Backend, Cell, Group, Outcome, Runner, Tensor
-from keras_gradcb._backend.tensorflow import dry_run as tensorflow_rehearsal
+from keras_gradcb._backend.protocol import Backend, Execution, Holder, Runner, StepOutputs, Tensor
+from keras_gradcb._backend.tensorflow import dry_run as tensorflow_dry_run
 from keras_gradcb._backend.tensorflow import runner as tensorflow_runner
 from keras_gradcb._backend.tensorflow import state as tensorflow_state
 from keras_gradcb._keras import internals
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.state import Foreign
 
 
-class _VariableCell(Cell):
+class _VariableHolder(Holder):
     def __init__(self, graph: Any, like: Tensor) -> None:
         # `tf.Variable` would be refused in any trace but a function's first.
         with tf.init_scope():
             self._variable = ResourceVariable(tf.zeros(like.shape, like.dtype), trainable=False)
         # A graph holds its variables only weakly.
-        graph.add_to_collection("gradcb_cells", self._variable)
+        graph.add_to_collection("gradcb_holders", self._variable)
 
     def read(self) -> Tensor:
         return self._variable.read_value()
@@ -45,8 +45,8 @@ class TensorFlowBackend(Backend):
     def scope(self) -> Any:
         return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
-    def nested_cell(self, outer_scope: Any, like: Tensor) -> Cell:
-        return _VariableCell(outer_scope, like)
+    def nested_holder(self, outer_scope: Any, like: Tensor) -> Holder:
+        return _VariableHolder(outer_scope, like)
 
     def as_gradient(self, value: Any) -> Tensor:
         if isinstance(value, tf.IndexedSlices):
@@ -105,16 +105,16 @@ class TensorFlowBackend(Backend):
     def count_rows(self, tensor: Tensor) -> Any:
         return tf.cast(tf.shape(tensor)[0], tf.int32)
 
-    def make_runner(self, watcher: Watcher) -> Runner:
+    def make_runner(self, watcher: InstrumentedStep) -> Runner:
         return tensorflow_runner.TensorFlowRunner(watcher)
 
-    def open_group(self, runner: Any, *args: Any) -> Group:
-        return tensorflow_runner.TensorFlowGroup(runner, *args)
+    def open_execution(self, runner: Any, *args: Any) -> Execution:
+        return tensorflow_runner.TensorFlowExecution(runner, *args)
 
-    def make_rehearsal(
-        self, watcher: Watcher, batch: Any, compiled: bool
-    ) -> Callable[[Any, np.ndarray], Outcome]:
-        return tensorflow_rehearsal.make_rehearsal(watcher, batch, compiled)
+    def make_dry_run(
+        self, watcher: InstrumentedStep, batch: Any, compiled: bool
+    ) -> Callable[[Any, np.ndarray], StepOutputs]:
+        return tensorflow_dry_run.make_dry_run(watcher, batch, compiled)
 
     def batches(self, adapter: Any) -> Iterable[Any]:
         dataset = adapter.get_tf_dataset()

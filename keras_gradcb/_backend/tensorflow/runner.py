@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gradcb._backend.protocol import Group, Outcome, Runner, Tensor
+from keras_gradcb._backend.protocol import Execution, Runner, StepOutputs, Tensor
 from keras_gradcb._backend.tensorflow.calls import TracedFunction
 from keras_gradcb._backend.tensorflow.step import TensorFlowStep
 from keras_gradcb._keras import internals, optimizers
 from keras_gradcb._step import row as layout
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.instrumented import InstrumentedStep
 
 
 def without_optionals(batch: Any) -> Any:
@@ -24,7 +24,7 @@ def without_optionals(batch: Any) -> Any:
 
 
 class TensorFlowRunner(Runner):
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: InstrumentedStep) -> None:
         model = watcher.model
         strategy = model.distribute_strategy
         self.distributed = strategy.num_replicas_in_sync > 1
@@ -44,16 +44,16 @@ class TensorFlowRunner(Runner):
         self._prepared = False
         self.run_fused = tf.function(self._run_fused, autograph=False, reduce_retracing=True)
 
-    def run(self, batch: Any, controls: Tensor) -> Outcome:
+    def run(self, batch: Any, settings: Tensor) -> StepOutputs:
         self._prepare(batch)
-        outcome = self.watcher.unpack((self._traced or self._run)(batch, controls), batch)
+        outcome = self.watcher.unpack((self._traced or self._run)(batch, settings), batch)
         outcome.gradients = self._read(outcome.gradients)
         return outcome
 
-    def create_variables(self, batch: Any, controls: Tensor) -> None:
+    def create_variables(self, batch: Any, settings: Tensor) -> None:
         """Traces an unbuilt model's step without running it. That trace is the one that runs."""
         if self._traced and not self._model_is_built():
-            self._traced.trace(batch, controls)
+            self._traced.trace(batch, settings)
 
     def _model_is_built(self) -> bool:
         return all(layer.built for layer in internals.layers(self.watcher.model))
@@ -76,8 +76,8 @@ class TensorFlowRunner(Runner):
             with contextlib.suppress(Exception):
                 internals.build_symbolically(model, batch)
 
-    def _run(self, batch: Any, controls: Tensor) -> Any:
-        outputs = self._function(iter([(batch, controls)]))
+    def _run(self, batch: Any, settings: Tensor) -> Any:
+        outputs = self._function(iter([(batch, settings)]))
         parts = self.watcher.open(outputs)[1]
         # Each output costs Python time, so the gradients leave as one. XLA has no such type.
         if parts["gradients"] and self._traced and not self.watcher.model.jit_compile:
@@ -116,7 +116,7 @@ class TensorFlowRunner(Runner):
         return batch, last, rows.stack()
 
 
-class TensorFlowGroup(Group):
+class TensorFlowExecution(Execution):
     def __init__(self, runner: TensorFlowRunner, iterator: Any) -> None:
         self.runner = runner
         self._iterator = iterator
@@ -132,27 +132,27 @@ class TensorFlowGroup(Group):
         shares = self.runner.watcher.model.distribute_strategy.experimental_local_results(batch)
         return tf.nest.map_structure(lambda *x: x[0] if x[0] is None else tf.concat(x, 0), *shares)
 
-    def prepare(self, batch: Any, controls: np.ndarray | None) -> None:
-        self.runner.create_variables(batch, _as_tensor(controls))
+    def prepare(self, batch: Any, settings: np.ndarray | None) -> None:
+        self.runner.create_variables(batch, _as_tensor(settings))
 
     def first_value(self, variable: Any) -> Tensor:
         return self.runner.step.created.get(id(getattr(variable, "_value", variable)))
 
-    def run(self, batch: Any, controls: np.ndarray | None, keeps_gradients: bool) -> Outcome:
-        return self.runner.run(batch, _as_tensor(controls))
+    def run(self, batch: Any, settings: np.ndarray | None, keeps_gradients: bool) -> StepOutputs:
+        return self.runner.run(batch, _as_tensor(settings))
 
-    def run_fused(self, limit: int) -> list[Outcome]:
+    def run_fused(self, limit: int) -> list[StepOutputs]:
         batch, last, rows = self.runner.run_fused(self._iterator, tf.constant(limit))
         rows = self.runner.watcher.backend.to_numpy(rows)
         if not len(rows):
             return []
         shape, outputs = self.runner.watcher.open(last.get_value())
-        outcomes = [Outcome(None, shape, row) for row in rows]
+        outcomes = [StepOutputs(None, shape, row) for row in rows]
         outcomes[-1].logs = outputs["logs"]
         if outcomes[-1].bad:
             outcomes[-1].batch = without_optionals(batch.get_value())
         return outcomes
 
 
-def _as_tensor(controls: np.ndarray | None) -> Tensor:
-    return None if controls is None else tf.constant(controls)
+def _as_tensor(settings: np.ndarray | None) -> Tensor:
+    return None if settings is None else tf.constant(settings)

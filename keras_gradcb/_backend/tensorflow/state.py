@@ -13,7 +13,7 @@ from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from keras_gradcb._backend.protocol import Tensor
 from keras_gradcb._keras import internals, patches
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.state import Foreign, ModelState
 
 _WRITERS = [n for n in vars(tf.Variable) if n.startswith(("assign", "scatter_", "batch_scatter_"))]
@@ -71,7 +71,7 @@ class Snapshot:
     them itself, so a step that leaves them to its optimizer holds no second copy.
     """
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: InstrumentedStep) -> None:
         self._watcher = watcher
         self._graph = watcher.backend.scope()
         self._before: dict[int, tuple[Any, Tensor]] = {}
@@ -144,6 +144,6 @@ class OwnWrites:
 
 
 @functools.cache
-def _writing_methods() -> list[patches.Seam]:
+def _writing_methods() -> list[patches.Patch]:
     methods = [seam for name in _WRITERS for seam in patches.overriders(tf.Variable, name)]
     return [*methods, (BaseResourceVariable, "_strided_slice_assign")]

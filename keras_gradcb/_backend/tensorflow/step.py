@@ -14,8 +14,8 @@ from keras_gradcb._backend.protocol import Tensor
 from keras_gradcb._backend.tensorflow.state import OwnWrites, Snapshot
 from keras_gradcb._keras import internals, optimizers, patches
 from keras_gradcb._keras.optimizers import ApplyCall
-from keras_gradcb._step.examine import Step, Verdict
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.examine import Examination, Verdict
+from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.losses import LossNotes
 
 _Function = type(tf.function(lambda: None))
@@ -69,7 +69,7 @@ def _sum_over_replicas(gradients: list[Tensor]) -> list[Tensor]:
 class TensorFlowStep:
     """The function that Keras compiles in place of `train_step`."""
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: InstrumentedStep) -> None:
         self._watcher = watcher
         self._train_step = watcher.model.train_step
         # First values of the variables that an eager step creates, by `id`. A traced step
@@ -77,17 +77,17 @@ class TensorFlowStep:
         self.created: dict[int, Tensor] = {}
         # XLA rounds the update differently once a gradient is itself an output. Handing out its
         # negative keeps training bit-identical, which the guard's `cond` does not allow anyway.
-        self.negates = watcher.model.jit_compile and not (watcher.plan.guard or watcher.rehearsal)
+        self.negates = watcher.model.jit_compile and not (watcher.plan.guard or watcher.dry_run)
 
     @tf.autograph.experimental.do_not_convert
     def run(self, data: tuple[Any, Tensor]) -> Any:
         watcher = self._watcher
-        batch, controls = data
+        batch, settings = data
 
-        def begin(_: list[Any]) -> tuple[Step, Snapshot]:
+        def begin(_: list[Any]) -> tuple[Examination, Snapshot]:
             self.created.clear()
             snapshot = Snapshot(watcher)
-            return watcher.begin(controls, snapshot.read), snapshot
+            return watcher.begin(settings, snapshot.read), snapshot
 
         step, snapshot = _across_replicas(begin)
         notes = LossNotes(watcher.backend, can_nest=_replicas() == 1)
@@ -134,12 +134,12 @@ class TensorFlowStep:
             yield
 
     def _apply(
-        self, step: Step, original: Callable, optimizer: Any, *args: Any, **kwargs: Any
+        self, step: Examination, original: Callable, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
         call = optimizers.read_apply(optimizer, args, kwargs)
         if call.is_void():
             return call.make(original, optimizer, call.gradients)
-        if not self._watcher.rehearsal:
+        if not self._watcher.dry_run:
             optimizers.build(optimizer, call.variables)
         merges = _merges()
 
@@ -149,7 +149,7 @@ class TensorFlowStep:
             def apply(own: ApplyCall, gradients: list[Tensor]) -> Any:
                 return own.make(original, optimizer, step.clipped(verdict, gradients))
 
-            if self._watcher.rehearsal:
+            if self._watcher.dry_run:
                 return None
             if not merges:
                 return _run_if(verdict.proceed, lambda: apply(call, call.gradients))
@@ -162,7 +162,7 @@ class TensorFlowStep:
 
 
 def _apply_on_replicas(
-    step: Step,
+    step: Examination,
     verdict: Verdict,
     optimizer: Any,
     apply: Callable[[ApplyCall, list[Tensor]], Any],

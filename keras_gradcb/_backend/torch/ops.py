@@ -8,10 +8,10 @@ import keras
 import numpy as np
 import torch
 
-from keras_gradcb._backend.protocol import Backend, Group, Outcome, Runner, Tensor
+from keras_gradcb._backend.protocol import Backend, Execution, Runner, StepOutputs, Tensor
 from keras_gradcb._backend.torch import state as torch_state
 from keras_gradcb._backend.torch import step as torch_steps
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.state import Foreign
 
 # On a CPU, PyTorch sums a norm in plain float32: 3% off at 50 million equal elements.
@@ -92,16 +92,16 @@ class TorchBackend(Backend):
             values += part.tolist() if getattr(part, "ndim", 0) else [part]
         return np.array(values, np.float64)
 
-    def make_runner(self, watcher: Watcher) -> Runner:
+    def make_runner(self, watcher: InstrumentedStep) -> Runner:
         return torch_steps.TorchRunner(watcher)
 
-    def open_group(self, runner: Any, *args: Any) -> Group:
-        return torch_steps.TorchGroup(runner, *args)
+    def open_execution(self, runner: Any, *args: Any) -> Execution:
+        return torch_steps.TorchExecution(runner, *args)
 
-    def make_rehearsal(
-        self, watcher: Watcher, batch: Any, compiled: bool
-    ) -> Callable[[Any, np.ndarray], Outcome]:
-        return torch_steps.make_rehearsal(watcher, batch)
+    def make_dry_run(
+        self, watcher: InstrumentedStep, batch: Any, compiled: bool
+    ) -> Callable[[Any, np.ndarray], StepOutputs]:
+        return torch_steps.make_dry_run(watcher, batch)
 
     def batches(self, adapter: Any) -> Iterable[Any]:
         return adapter.get_torch_dataloader()

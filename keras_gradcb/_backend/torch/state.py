@@ -10,7 +10,7 @@ import torch
 
 from keras_gradcb._backend.protocol import Tensor
 from keras_gradcb._keras import internals, patches
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.state import Foreign, ModelState, native
 
 
@@ -75,7 +75,9 @@ class Snapshot:
     - A tensor's version counter tells of the rest, too late for this step but not for the next.
     """
 
-    def __init__(self, watcher: Watcher, written_in_place: set[int], is_first: bool) -> None:
+    def __init__(
+        self, watcher: InstrumentedStep, written_in_place: set[int], is_first: bool
+    ) -> None:
         self._watcher = watcher
         self._state = state = ModelState(watcher.model)
         self._written_in_place = written_in_place
@@ -86,11 +88,11 @@ class Snapshot:
         self._paused = False
         self._versions = self._read_versions()
         self._rewind = mark_random_state() if watcher.plan.rewind_seeds else lambda: None
-        self._is_compiled = watcher.is_compiled and not watcher.rehearsal
+        self._is_compiled = watcher.is_compiled and not watcher.dry_run
         # A layer that the step builds brings variables that are not known yet.
         is_built = all(layer.built for layer in state.layers)
         self._known = None if is_built else set(map(id, state.everything))
-        self._watches_ops = is_first and (watcher.rehearsal or not self._watching_changes_kernels())
+        self._watches_ops = is_first and (watcher.dry_run or not self._watching_changes_kernels())
         # Patching so busy a class slows a small step, and Keras' own step assigns no weight.
         self._watches_assign = (watcher.custom_step or not is_built) and not self._is_compiled
         # Where ops cannot be watched, the first run compares values instead.

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_gradcb._backend.protocol import Group, Outcome, Runner
+from keras_gradcb._backend.protocol import Execution, Runner, StepOutputs
 from keras_gradcb._backend.torch.alone import alone
 from keras_gradcb._backend.torch.state import Snapshot
 from keras_gradcb._keras import internals, optimizers, patches
-from keras_gradcb._step.examine import Step
-from keras_gradcb._step.instrumented import Watcher
+from keras_gradcb._step.examine import Examination
+from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.losses import LossNotes
 from keras_gradcb._step.state import Foreign, ModelState
 
@@ -21,24 +21,24 @@ from keras_gradcb._step.state import Foreign, ModelState
 class _Step:
     """Runs a `train_step` under a watcher."""
 
-    def __init__(self, watcher: Watcher, train_step: Callable[[Any], Any]) -> None:
+    def __init__(self, watcher: InstrumentedStep, train_step: Callable[[Any], Any]) -> None:
         self._watcher = watcher
         self._train_step = train_step
         self._written_in_place: set[int] = set()
         self._is_first = True
 
-    def run(self, batch: Any, controls: np.ndarray | None, keeps_gradients: bool) -> Outcome:
+    def run(self, batch: Any, settings: np.ndarray | None, keeps_gradients: bool) -> StepOutputs:
         watcher = self._watcher
-        if not (watcher.plan.guard or watcher.rehearsal):
-            return self._run(batch, controls, keeps_gradients, None)
+        if not (watcher.plan.guard or watcher.dry_run):
+            return self._run(batch, settings, keeps_gradients, None)
         snapshot = Snapshot(watcher, self._written_in_place, self._is_first)
         outcome = None
         try:
             with snapshot.watching():
-                outcome = self._run(batch, controls, keeps_gradients, snapshot)
+                outcome = self._run(batch, settings, keeps_gradients, snapshot)
         finally:
             missed = snapshot.find_missed()
-            if watcher.rehearsal or (outcome and outcome.bad):
+            if watcher.dry_run or (outcome and outcome.bad):
                 snapshot.restore()
         self._is_first = False
         if outcome.bad:
@@ -49,10 +49,10 @@ class _Step:
         return outcome
 
     def _run(
-        self, batch: Any, controls: Any, keeps_gradients: bool, snapshot: Snapshot | None
-    ) -> Outcome:
+        self, batch: Any, settings: Any, keeps_gradients: bool, snapshot: Snapshot | None
+    ) -> StepOutputs:
         watcher = self._watcher
-        step = watcher.begin(controls, snapshot.read if snapshot else list)
+        step = watcher.begin(settings, snapshot.read if snapshot else list)
         notes = LossNotes(watcher.backend, can_nest=False)
 
         def backward(original: Callable, loss: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,7 +63,7 @@ class _Step:
             with snapshot.unnoted() if snapshot else contextlib.nullcontext():
                 return _apply(watcher, step, keeps_gradients, *args, **kwargs)
 
-        handlers: dict[patches.Seam, Callable] = {}
+        handlers: dict[patches.Patch, Callable] = {}
         if watcher.custom_step:
             handlers[torch.Tensor, "backward"] = backward
         if snapshot:
@@ -87,8 +87,8 @@ def _binary_cross_entropy(
 
 
 def _apply(
-    watcher: Watcher,
-    step: Step,
+    watcher: InstrumentedStep,
+    step: Examination,
     keeps_gradients: bool,
     original: Callable,
     optimizer: Any,
@@ -99,7 +99,7 @@ def _apply(
     gradients, variables = call.gradients, call.variables
     if call.is_void():
         return call.make(original, optimizer, gradients)
-    if not watcher.rehearsal:
+    if not watcher.dry_run:
         optimizers.build(optimizer, variables)
     with torch.no_grad(), np.errstate(all="ignore"):
         measured = gradients
@@ -108,7 +108,7 @@ def _apply(
         if is_kept and (watcher.custom_step or not optimizers.is_from_keras(optimizer)):
             measured = watcher.backend.detached(gradients)
         verdict = step.examine(optimizer, measured, variables)
-        if watcher.rehearsal or not verdict.proceed:
+        if watcher.dry_run or not verdict.proceed:
             return None
         gradients = step.clipped(verdict, gradients)
     return call.make(original, optimizer, gradients)
@@ -121,7 +121,7 @@ def _separate_inductor(custom_step: bool) -> Callable:
 
 
 class TorchRunner(Runner):
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: InstrumentedStep) -> None:
         self.watcher = watcher
         model, keras_function = watcher.model, watcher.model.train_function
         self.calls_train_function = not watcher.is_compiled
@@ -132,7 +132,7 @@ class TorchRunner(Runner):
             self.step = _Step(watcher, lambda batch: keras_function([batch]))
 
 
-class TorchGroup(Group):
+class TorchExecution(Execution):
     def __init__(self, runner: TorchRunner, batches: Iterable[Any]) -> None:
         self.runner = runner
         self._batches = iter(batches)
@@ -140,18 +140,18 @@ class TorchGroup(Group):
     def next_batch(self) -> Any:
         return next(self._batches)
 
-    def run(self, batch: Any, controls: np.ndarray | None, keeps_gradients: bool) -> Outcome:
-        return self.runner.step.run(batch, controls, keeps_gradients)
+    def run(self, batch: Any, settings: np.ndarray | None, keeps_gradients: bool) -> StepOutputs:
+        return self.runner.step.run(batch, settings, keeps_gradients)
 
 
-def make_rehearsal(watcher: Watcher, batch: Any) -> Callable[[Any, np.ndarray], Outcome]:
+def make_dry_run(watcher: InstrumentedStep, batch: Any) -> Callable[[Any, np.ndarray], StepOutputs]:
     model = watcher.model
     spare = internals.spare_loss(model)
     with alone(), internals.shadowed(model, **spare):
         _build(watcher, batch)
     step = _Step(watcher, model.train_step)
 
-    def run(batch: Any, controls: np.ndarray) -> Outcome:
+    def run(batch: Any, settings: np.ndarray) -> StepOutputs:
         parameters = [variable.value for variable in model.trainable_weights]
         gradients = [parameter.grad for parameter in parameters]
         modes = {module: module.training for module in model.modules()}
@@ -160,7 +160,7 @@ def make_rehearsal(watcher: Watcher, batch: Any) -> Callable[[Any, np.ndarray], 
                 parameter.grad = None
             model.train(watcher.training)
             with alone(), internals.shadowed(model, **spare), torch.enable_grad():
-                return step.run(batch, controls, keeps_gradients=True)
+                return step.run(batch, settings, keeps_gradients=True)
         finally:
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
@@ -170,7 +170,7 @@ def make_rehearsal(watcher: Watcher, batch: Any) -> Callable[[Any, np.ndarray], 
     return run
 
 
-def _build(watcher: Watcher, batch: Any) -> None:
+def _build(watcher: InstrumentedStep, batch: Any) -> None:
     """To find shapes Keras may run a wrapped module for real, and `fit` is going to do so again."""
     state = ModelState(watcher.model)
     snapshot = Snapshot(watcher, set(), is_first=True)
