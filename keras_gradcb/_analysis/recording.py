@@ -16,6 +16,7 @@ from keras import ops
 from keras_gradcb._analysis.dry_run import DryRun
 from keras_gradcb._backend import backend
 from keras_gradcb._backend import taps as tapping
+from keras_gradcb._keras import internals
 from keras_gradcb._keras.patches import intercept
 
 
@@ -228,7 +229,7 @@ class _Recorder:
         return (outputs, *state)
 
     def _record(self, operation: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._muted or tapping.is_shape_inference((args, kwargs)):
+        if self._muted or internals.is_shape_inference((args, kwargs)):
             return run(args, kwargs)
         parent = self._current
         prefix = f"{parent.path}/" if parent and parent.path else ""
@@ -269,10 +270,10 @@ class _Recorder:
             tensor = self._taps.tap(
                 self._probe.prepare(port, tensor), _PortListener(port, self._probe)
             )
-            tapping.carry_attributes(original, tensor, logits=self._probe.keeps_logits)
+            internals.carry_attributes(original, tensor, logits=self._probe.keeps_logits)
             if not is_output and port.source is None:
                 self._seen[id(original)] = (weakref.ref(original), port)
-            port.tapped, port.bypassed = True, tapping.has_logits(tensor)
+            port.tapped, port.bypassed = True, internals.has_logits(tensor)
         elif not is_output and port.source is not None:
             return tensor
         if is_output:
@@ -300,7 +301,7 @@ class _Recorder:
     def _on_loss(
         self, original: Any, loss: Any, /, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self._probe.reads_losses or tapping.is_shape_inference((y_true, y_pred)):
+        if not self._probe.reads_losses or internals.is_shape_inference((y_true, y_pred)):
             return original(loss, y_true, y_pred, *args, **kwargs)
         self.losses.append(record := LossCall(loss.name))
         if _takes_integer_labels(loss) and ops.is_tensor(y_pred):

@@ -111,10 +111,6 @@ class Backend(abc.ABC):
 
     # Inside the step
 
-    def opaque(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Keeps a source-level compiler (AutoGraph, Dynamo) out of a function."""
-        return function
-
     def scope(self) -> Any:
         """A token for the trace that is running. It differs inside a `cond`, loop or `jit`."""
         return None

@@ -1,7 +1,6 @@
 """Taps: identity operations that report a tensor and the gradient that comes back through it.
 
 A tapped step runs eagerly: it runs once or a few times, so compiling it would not pay.
-This module holds what is the same on every backend, and the private Keras names that it takes.
 """
 
 from __future__ import annotations
@@ -13,8 +12,6 @@ from typing import Any, Protocol, cast
 
 import keras
 import numpy as np
-
-from keras_gradcb._keras.internals import private
 
 # Called with an op's name, whether it gave NaN (else Inf), and whether its inputs were finite.
 OpListener = Callable[[str, bool, bool], None]
@@ -34,7 +31,7 @@ class TapListener:
 
 
 class Taps(Protocol):
-    """What `taps_<backend>.py` provides."""
+    """What each backend's `taps.py` provides."""
 
     def session(self) -> AbstractContextManager[None]:
         """Encloses a tapped step. All reports are in when it ends."""
@@ -51,27 +48,3 @@ class Taps(Protocol):
 
 def taps() -> Taps:
     return cast(Taps, importlib.import_module(f"{__package__}.{keras.backend.backend()}.taps"))
-
-
-def carry_attributes(source: Any, copy: Any, logits: bool = True) -> None:
-    """Keeps the mask, and the logits that TensorFlow's cross-entropy would use."""
-    mask = private("backend.common.masking", "get_keras_mask")(source)
-    if mask is not None:
-        private("backend.common.masking", "set_keras_mask")(copy, mask)
-    if logits and has_logits(source):
-        copy._keras_logits = source._keras_logits
-
-
-def has_logits(tensor: Any) -> bool:
-    """Whether a cross-entropy would go around this softmax or sigmoid output."""
-    return keras.backend.backend() == "tensorflow" and hasattr(tensor, "_keras_logits")
-
-
-def is_shape_inference(arguments: Any) -> bool:
-    return bool(private("backend.common.symbolic_scope", "in_symbolic_scope")()) or any(
-        isinstance(argument, keras.KerasTensor) for argument in keras.tree.flatten(arguments)
-    )
-
-
-def child_layers(layer: Any) -> list[keras.Layer]:
-    return list(private(layer, "_flatten_layers")(include_self=False, recursive=False))

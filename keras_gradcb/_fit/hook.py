@@ -13,6 +13,7 @@ from keras_gradcb._fit.logs import FitLogs
 from keras_gradcb._fit.run import Member, Run
 from keras_gradcb._fit.unseen import UnseenUpdates
 from keras_gradcb._keras import internals, optimizers
+from keras_gradcb._keras.table import private
 from keras_gradcb._step.examine import MOST_CLIPPED_OPTIMIZERS
 from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.records import Wants
@@ -157,7 +158,7 @@ class Hook:
         if self._lookahead is None or self._lookahead.source is not iterator:
             self._lookahead = Lookahead(iterator)
         # Epoch hooks may change the data, so they come before the next batch is read.
-        steps = internals.private(self._epochs(), "num_batches")
+        steps = private(self._epochs(), "num_batches")
         self._lookahead.allowed = (
             not steps or self._armed_batch + self._model.steps_per_execution < steps
         )

@@ -1,9 +1,6 @@
-"""Lets a step finish before Ctrl-C takes effect.
+"""Lets a step finish before Ctrl-C takes effect."""
 
-The wrappers in `signal` try to turn each handler into an enum, which would show in a small step.
-"""
-
-import _signal as signal  # type: ignore[import-not-found]
+import signal
 import threading
 from types import FrameType
 from typing import Any

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from keras_gradcb._backend import backend
-from keras_gradcb._keras import internals, optimizers
+from keras_gradcb._keras import optimizers
+from keras_gradcb._keras.table import imported
 from keras_gradcb._step.records import Measurement, Plan, Wants
 
 _last_steps: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
@@ -240,7 +241,7 @@ class Run:
             self._held_messages.append(text)
         elif backend().is_first_process():
             bar_is_open = self._verbose in (1, "auto") and self._in_epoch and self._batch > 0
-            internals.print_message("\n" + text if bar_is_open else text)
+            imported("print_msg")("\n" + text if bar_is_open else text)
 
     def _release_messages(self) -> None:
         held, self._held_messages = self._held_messages or [], None

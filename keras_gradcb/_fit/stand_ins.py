@@ -10,13 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_gradcb._keras import internals
+from keras_gradcb._keras.table import private
 
 
 class StandIn:
     """Replaces a method or function on one model, until it is called or removed."""
 
     def __init__(self, model: Any, name: str, function: Callable[..., Any]) -> None:
-        self.original = internals.private(model, name)
+        self.original = private(model, name)
         self._attributes = vars(model)
         self._name = name
         self._function: Callable[..., Any] | None = function

@@ -1,8 +1,7 @@
-"""The private Keras names that all backends rely on."""
+"""What all backends need of Keras, and cannot have through its public names."""
 
 import contextlib
 import functools
-import importlib
 import inspect
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -10,31 +9,16 @@ from typing import Any
 
 import keras
 
-_ABSENT = object()
+from keras_gradcb._keras.table import imported, private
+
 _CONTAINERS = list, tuple, dict
-
-
-def unknown_keras(detail: str) -> RuntimeError:
-    return RuntimeError(
-        f"keras_gradcb cannot measure gradients on Keras {keras.version()}: {detail}. "
-        "Upgrade keras_gradcb, or install a Keras from 3.10 to 3.16."
-    )
-
-
-def private(owner: Any, name: str) -> Any:
-    """An attribute of an object, or of a module below `keras.src`, that Keras may rename."""
-    if isinstance(owner, str):
-        with contextlib.suppress(ImportError):
-            owner = importlib.import_module(f"keras.src.{owner}")
-    value = getattr(owner, name, _ABSENT)
-    if value is _ABSENT:
-        raise unknown_keras(f"it has no `{name}` where one is expected")
-    return value
 
 
 @contextlib.contextmanager
 def shadowed(instance: Any, **values: Any) -> Iterator[None]:
     """Sets attributes for a while, out of sight of Keras' tracking."""
+    for name in values:
+        private(instance, name)
     attributes = vars(instance)
     previous = {name: attributes[name] for name in values if name in attributes}
     attributes.update(values)
@@ -101,8 +85,13 @@ def refuse_keras_2(model: Any) -> None:
         )
 
 
-def layers(model: Any) -> list[Any]:
-    return private(model, "_flatten_layers")()
+def layers(layer: Any, include_self: bool = True, recursive: bool = True) -> list[keras.Layer]:
+    return private(layer, "_flatten_layers")(include_self, recursive)
+
+
+def native(variable: Any) -> Any:
+    """The framework's own object. Unlike `value`, it is never a cast copy."""
+    return private(variable, "_value") if isinstance(variable, keras.Variable) else variable
 
 
 def attributes(owner: Any, kinds: Any) -> list[tuple[str, Any]]:
@@ -119,11 +108,11 @@ def attributes(owner: Any, kinds: Any) -> list[tuple[str, Any]]:
 
 
 def global_seed_generator() -> Any:
-    return private("backend.common.global_state", "get_global_attribute")("global_seed_generator")
+    return imported("get_global_attribute")("global_seed_generator")
 
 
 def drop_global_seed_generator() -> None:
-    private("backend.common.global_state", "set_global_attribute")("global_seed_generator", None)
+    imported("set_global_attribute")("global_seed_generator", None)
 
 
 def build_symbolically(model: Any, batch: Any) -> None:
@@ -152,11 +141,11 @@ def spare_loss(model: Any) -> dict[str, Any]:
 @contextlib.contextmanager
 def data_adapter(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Iterator[Any]:
     """Keras' own reader for any data that `fit` takes."""
-    adapter = private("trainers.data_adapters", "get_data_adapter")(
+    adapter = imported("get_data_adapter")(
         x, y, sample_weight=sample_weight, batch_size=batch_size, shuffle=False
     )
     # Not the adapter's epoch hooks: those would let a `PyDataset` reshuffle itself.
-    workers = getattr(adapter, "enqueuer", None)
+    workers = private(adapter, "enqueuer", None)
     if workers:
         # Newer versions take the epoch.
         workers.start(*[0] * len(inspect.signature(workers.start).parameters))
@@ -167,6 +156,22 @@ def data_adapter(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Iterato
             workers.stop()
 
 
-def print_message(text: str) -> None:
-    """Prints as Keras does, so `keras.utils.disable_interactive_logging` applies."""
-    private("utils.io_utils", "print_msg")(text)
+def carry_attributes(source: Any, copy: Any, logits: bool) -> None:
+    """Keeps a tensor's mask, and the logits that TensorFlow's cross-entropy would use."""
+    mask = imported("get_keras_mask")(source)
+    if mask is not None:
+        imported("set_keras_mask")(copy, mask)
+    if logits and has_logits(source):
+        copy._keras_logits = source._keras_logits
+
+
+def has_logits(tensor: Any) -> bool:
+    """Whether a cross-entropy would go around this softmax or sigmoid output."""
+    is_used = keras.backend.backend() == "tensorflow"
+    return is_used and private(tensor, "_keras_logits", None) is not None
+
+
+def is_shape_inference(arguments: Any) -> bool:
+    return bool(imported("in_symbolic_scope")()) or any(
+        isinstance(argument, keras.KerasTensor) for argument in keras.tree.flatten(arguments)
+    )

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import keras
 
 from keras_gradcb._backend import backend
-from keras_gradcb._keras.internals import attributes, private
+from keras_gradcb._keras.internals import attributes
+from keras_gradcb._keras.table import private
 
 _MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", None)
 _NEVER_SQUARE = keras.optimizers.SGD, keras.optimizers.Lion, keras.optimizers.Adamax
@@ -139,7 +140,7 @@ def own_variables(optimizer: Any) -> list[Any]:
 
 def build(optimizer: Any, variables: Sequence[Any]) -> None:
     if not optimizer.built:
-        with private("backend", "name_scope")(optimizer.name, caller=optimizer):
+        with keras.name_scope(optimizer.name, caller=optimizer):
             optimizer.build(list(variables))
         optimizer.built = True
 

@@ -7,14 +7,23 @@ straight through it.
 
 import contextlib
 import functools
+import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from keras_gradcb._backend import backend
+import keras
+
+from keras_gradcb._keras.table import moved, owner_of
 
 Patch = tuple[Any, str]  # A class or module, and a name in it.
 Handlers = Mapping[Patch, Callable[..., Any]]
+
+# These keep a compiler that reads Python source, AutoGraph or Dynamo, out of a function.
+_HIDERS = {
+    "tensorflow": "tensorflow:autograph.experimental.do_not_convert",
+    "torch": "torch:compiler.disable",
+}
 
 
 class _Local(threading.local):
@@ -49,18 +58,21 @@ def intercept(handlers: Handlers) -> Iterator[None]:
 
 def overriders(base: type, name: str) -> list[Patch]:
     """The patches of a method in `base` and in each subclass that overrides it."""
-    patches = {(_owner(base, name), name): None}
-    pending = [base]
-    while pending:
-        cls = pending.pop()
-        pending.extend(cls.__subclasses__())
-        if name in vars(cls):
-            patches[cls, name] = None
-    return list(patches)
+    classes = [base]
+    for cls in classes:
+        classes.extend(cls.__subclasses__())
+    owners = [cls for cls in classes if name in vars(cls)]
+    if hasattr(base, name) or not owners:
+        owners.append(_owner(base, name))
+    return [(owner, name) for owner in dict.fromkeys(owners)]
 
 
 def _owner(cls: Any, name: str) -> Any:
-    return next(owner for owner in getattr(cls, "__mro__", [cls]) if name in vars(owner))
+    owner_of(name)
+    for owner in getattr(cls, "__mro__", [cls]):
+        if name in vars(owner):
+            return owner
+    raise moved(name)
 
 
 def _install(patch: Patch) -> None:
@@ -88,4 +100,5 @@ def _dispatcher(patch: Patch, original: Callable[..., Any]) -> Callable[..., Any
                 call = functools.partial(handlers[patch], call)
         return call(*args, **kwargs)
 
-    return backend().opaque(dispatch)
+    hider = _HIDERS.get(keras.backend.backend())
+    return pkgutil.resolve_name(hider)(dispatch) if hider else dispatch

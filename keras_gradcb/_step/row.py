@@ -14,6 +14,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_gradcb._keras.internals import native
 from keras_gradcb._keras.optimizers import squares_in
 from keras_gradcb._step.records import Fault, Measurement
 from keras_gradcb._utils.names import name_variables, unique
@@ -89,7 +90,7 @@ class RowFormat:
         names = name_variables(self._model, [*handed, *self._state])
         # A step may hand over the framework's variable instead of Keras' wrapper.
         for variable in self._model.weights:
-            raw = id(getattr(variable, "_value", None))
+            raw = id(native(variable))
             if raw in names:
                 names[raw] = names[id(variable)]
         return names

@@ -9,7 +9,7 @@ import keras
 
 from keras_gradcb._backend import backend
 from keras_gradcb._keras import internals, optimizers
-from keras_gradcb._keras.internals import private
+from keras_gradcb._keras.table import private
 
 Role = Literal["forward", "seeds", "weights"]
 
@@ -20,18 +20,18 @@ class Foreign:
 
     role: Role
     path: str
-    _value: Any
+    native: Any
 
     @property
     def value(self) -> Any:
-        return self._value
+        return self.native
 
     @property
     def dtype(self) -> str:
-        return str(self._value.dtype)
+        return str(self.native.dtype)
 
     def assign(self, value: Any) -> None:
-        self._value.assign(value)
+        self.native.assign(value)
 
 
 class ModelState:
@@ -99,11 +99,6 @@ class ModelState:
 
     def _foreign_in(self, role: Role) -> list[Any]:
         return [item for item in self._foreign if item.role == role]
-
-
-def native(variable: Any) -> Any:
-    """The framework's own object. Unlike `value`, it is never a cast copy."""
-    return variable._value
 
 
 def _distinct(variables: Iterable[Any]) -> list[Any]:

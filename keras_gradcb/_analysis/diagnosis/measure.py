@@ -23,7 +23,7 @@ from keras_gradcb._analysis.recording import (
     is_opaque,
     record_step,
 )
-from keras_gradcb._backend.taps import child_layers
+from keras_gradcb._keras import internals
 
 # A row with a loss above this is not fitted, under cross-entropy or squared error alike.
 _UNFITTED_LOSS = 0.1
@@ -77,11 +77,15 @@ def _is_cut(nodes: list[Node]) -> bool:
     return any(node.weights and id(node.operation) not in heard for node in nodes)
 
 
+def _children(layer: keras.Layer) -> list[keras.Layer]:
+    return internals.layers(layer, include_self=False, recursive=False)
+
+
 def _uncalled(layer: Any, prefix: str, called: set[int], norms: dict[int, float]) -> Iterator[str]:
-    for child in child_layers(layer):
+    for child in _children(layer):
         weights = child.trainable_weights
         if id(child) not in called and weights and not any(norms.get(id(w)) for w in weights):
-            inner_called = any(id(inner) in called for inner in child_layers(child))
+            inner_called = any(id(inner) in called for inner in _children(child))
             # `MultiHeadAttention` and the like may use a sublayer's weights without calling it.
             if not inner_called and not _is_keras_internal(layer):
                 yield prefix + child.name
@@ -96,7 +100,7 @@ def _is_keras_internal(layer: Any) -> bool:
 def _own_weights(call: Call) -> dict[int, keras.Variable]:
     weights = call.own_weights()
     if call.children:
-        inner = {id(w) for child in child_layers(call.operation) for w in child.weights}
+        inner = {id(w) for child in _children(call.operation) for w in child.weights}
         weights = [weight for weight in weights if id(weight) not in inner]
     return {id(weight): weight for weight in weights}
 

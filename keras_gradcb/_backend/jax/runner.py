@@ -13,6 +13,7 @@ from keras_gradcb._backend.jax.step import JaxStep, state_variables
 from keras_gradcb._backend.lookahead import Lookahead
 from keras_gradcb._backend.protocol import Execution, Runner, StepOutputs, Tensor
 from keras_gradcb._keras import internals
+from keras_gradcb._keras.table import imported, moved, private
 from keras_gradcb._step import row as layout
 from keras_gradcb._step.instrumented import InstrumentedStep
 
@@ -24,9 +25,13 @@ _STATE_KEYS = (
 )
 
 
+def _syncer(model: Any) -> Callable[[], None]:
+    return private(model, "state_sync", None) or private(model, "jax_state_sync")
+
+
 def sync(model: Any) -> None:
     if hasattr(model, "train_step"):
-        (getattr(model, "state_sync", None) or internals.private(model, "jax_state_sync"))()
+        _syncer(model)()
 
 
 def _read_state(model: Any) -> tuple[list[Tensor], ...]:
@@ -37,7 +42,9 @@ class JaxRunner(Runner):
     def __init__(self, watcher: InstrumentedStep) -> None:
         self.watcher = watcher
         model = watcher.model
-        internals.private(model, "_jax_state_synced")
+        # Until a step has run, the attribute that we assign exists only in Keras' code.
+        if "_jax_state" not in _syncer(model).__code__.co_names:
+            raise moved("_jax_state")
         self._function = internals.make_train_function(
             model, JaxStep(watcher).run, steps_per_execution=1
         )
@@ -91,7 +98,7 @@ def _stack_size(stack: Any) -> int:
 
 def _stacks_batches() -> bool:
     """Whether Keras hands `train_function` a whole group at once, as newer versions do."""
-    adapter = internals.private("trainers.data_adapters.data_adapter", "DataAdapter")
+    adapter = imported("DataAdapter")
     return "super_batch" in adapter.get_jax_iterator.__code__.co_varnames
 
 
@@ -104,6 +111,7 @@ class JaxExecution(Execution):
         self._stack = None
         self._position = 0
         self.is_eager = not runner.compiled
+        private(self._model, "_jax_state_synced")
         self._keep(tuple(map(list, state)))
         if self._model.steps_per_execution > 1 and _stacks_batches():
             group = next(iterator)
@@ -128,7 +136,9 @@ class JaxExecution(Execution):
 
     def _current_state(self) -> Any:
         # A callback that read the model may have changed it too.
-        return _read_state(self._model) if self._model._jax_state_synced else self._state
+        return (
+            _read_state(self._model) if private(self._model, "_jax_state_synced") else self._state
+        )
 
     def _stacked(self, index: int) -> Any:
         return jax.tree.map(lambda x: x[index], self._stack)
@@ -166,7 +176,7 @@ class JaxExecution(Execution):
         return outcomes
 
     def value_of(self, variable: Any) -> Tensor:
-        if self._model._jax_state_synced or id(variable) not in self.runner.places:
+        if private(self._model, "_jax_state_synced") or id(variable) not in self.runner.places:
             return variable.value
         group, index = self.runner.places[id(variable)]
         return self._state[group][index]

@@ -7,12 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
 
 from keras_gradcb._backend.protocol import StepOutputs, Tensor
 from keras_gradcb._backend.tensorflow.calls import TracedFunction
 from keras_gradcb._backend.tensorflow.step import TensorFlowStep
 from keras_gradcb._keras import internals, patches
+from keras_gradcb._keras.table import imported
 from keras_gradcb._step.instrumented import InstrumentedStep
 
 
@@ -67,11 +67,11 @@ def _build(watcher: InstrumentedStep, batch: Any) -> None:
 @contextlib.contextmanager
 def _outside_strategy() -> Iterator[None]:
     """A dry run runs the whole batch on one device, even inside a strategy's scope."""
-    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    imported("_push_per_thread_mode")(imported("_get_default_replica_mode")())
     try:
         yield
     finally:
-        distribute_lib._pop_per_thread_mode()
+        imported("_pop_per_thread_mode")()
 
 
 def _xla_noise() -> patches.Handlers:

@@ -7,13 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from keras_gradcb._backend.protocol import Backend, Execution, Holder, Runner, StepOutputs, Tensor
 from keras_gradcb._backend.tensorflow import dry_run as tensorflow_dry_run
 from keras_gradcb._backend.tensorflow import runner as tensorflow_runner
 from keras_gradcb._backend.tensorflow import state as tensorflow_state
-from keras_gradcb._keras import internals
+from keras_gradcb._keras.table import imported
 from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.state import Foreign
 
@@ -22,7 +21,8 @@ class _VariableHolder(Holder):
     def __init__(self, graph: Any, like: Tensor) -> None:
         # `tf.Variable` would be refused in any trace but a function's first.
         with tf.init_scope():
-            self._variable = ResourceVariable(tf.zeros(like.shape, like.dtype), trainable=False)
+            zeros = tf.zeros(like.shape, like.dtype)
+            self._variable = imported("ResourceVariable")(zeros, trainable=False)
         # A graph holds its variables only weakly.
         graph.add_to_collection("gradcb_holders", self._variable)
 
@@ -39,9 +39,6 @@ class _VariableHolder(Holder):
 
 
 class TensorFlowBackend(Backend):
-    def opaque(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return tf.autograph.experimental.do_not_convert(function)
-
     def scope(self) -> Any:
         return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
@@ -118,7 +115,7 @@ class TensorFlowBackend(Backend):
 
     def batches(self, adapter: Any) -> Iterable[Any]:
         dataset = adapter.get_tf_dataset()
-        given = internals.private("trainers.data_adapters.tf_dataset_adapter", "TFDatasetAdapter")
+        given = imported("TFDatasetAdapter")
         if not isinstance(adapter, given):
             # Keras' own pipelines need no tuning, and the tuner can take seconds to shut down.
             options = tf.data.Options()
@@ -153,9 +150,7 @@ class TensorFlowBackend(Backend):
             tensor = tensor.to_tensor()
         elif isinstance(tensor, np.ndarray):
             return tensor
-        tensor = tf.convert_to_tensor(self.dense(tensor))
-        # `numpy()` would copy once more.
-        return np.asarray(tensor._numpy())
+        return np.asarray(tf.convert_to_tensor(self.dense(tensor)))  # `numpy()` would copy.
 
     def on_host(self, tensor: Tensor) -> bool:
         return "CPU" in tensor.device

@@ -36,7 +36,6 @@ class TensorFlowRunner(Runner):
         self.watcher = watcher
         self.step = TensorFlowStep(watcher)
         # Keras' function comes uncompiled: a second graph around its own is slow to optimize.
-        internals.private(model, "_run_eagerly")
         self._function = internals.make_train_function(model, self.step.run, _run_eagerly=True)
         self._traced = None
         if not model.run_eagerly:
@@ -136,7 +135,7 @@ class TensorFlowExecution(Execution):
         self.runner.create_variables(batch, _as_tensor(settings))
 
     def first_value(self, variable: Any) -> Tensor:
-        return self.runner.step.created.get(id(getattr(variable, "_value", variable)))
+        return self.runner.step.created.get(id(internals.native(variable)))
 
     def run(self, batch: Any, settings: np.ndarray | None, keeps_gradients: bool) -> StepOutputs:
         return self.runner.run(batch, _as_tensor(settings))

@@ -8,15 +8,12 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from keras_gradcb._backend.protocol import Tensor
 from keras_gradcb._keras import internals, patches
+from keras_gradcb._keras.table import imported, patched_names, private
 from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.state import Foreign, ModelState
-
-_WRITERS = [n for n in vars(tf.Variable) if n.startswith(("assign", "scatter_", "batch_scatter_"))]
 
 
 def foreign_state(layer: Any) -> Iterator[Foreign]:
@@ -39,21 +36,22 @@ def separate_random_stream() -> Iterator[None]:
     Each pair of seeds has a cached kernel that counts its draws, out of our reach. So drawing from
     the real stream and rewinding it would still change the numbers that come later.
     """
-    eager = context.context()
-    generator = random.Random(None if eager._seed is None else f"apart from {eager._seed}")
+    eager = imported("context")()
+    seed = private(eager, "_seed")
+    generator = random.Random(None if seed is None else f"apart from {seed}")
     with internals.shadowed(eager, _seed=generator.getrandbits(31), _rng=generator):
         yield
 
 
 def mark_random_stream() -> Callable[[], None]:
     """Returns a function that rewinds the seeds that eager `tf.random` ops are given."""
-    eager = context.context()
-    if eager._seed is None:
+    eager = imported("context")()
+    if private(eager, "_seed") is None:
         return lambda: None
-    state = eager._rng.getstate()
+    state = private(eager, "_rng").getstate()
 
     def rewind() -> None:
-        eager._rng.setstate(state)
+        private(eager, "_rng").setstate(state)
         eager.clear_kernel_cache()
 
     return rewind
@@ -145,5 +143,5 @@ class OwnWrites:
 
 @functools.cache
 def _writing_methods() -> list[patches.Patch]:
-    methods = [seam for name in _WRITERS for seam in patches.overriders(tf.Variable, name)]
-    return [*methods, (BaseResourceVariable, "_strided_slice_assign")]
+    names = [*patched_names("tensorflow.Variable"), "_strided_slice_assign"]
+    return [patch for name in names for patch in patches.overriders(tf.Variable, name)]

@@ -14,6 +14,7 @@ from keras_gradcb._backend.protocol import Tensor
 from keras_gradcb._backend.tensorflow.state import OwnWrites, Snapshot
 from keras_gradcb._keras import internals, optimizers, patches
 from keras_gradcb._keras.optimizers import ApplyCall
+from keras_gradcb._keras.table import private
 from keras_gradcb._step.examine import Examination, Verdict
 from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.losses import LossNotes
@@ -188,7 +189,6 @@ def _apply_on_replicas(
         )
     with contextlib.ExitStack() as stack:
         for inner in [] if needs_shares else optimizers.innermost(optimizer):
-            internals.private(inner, "_all_reduce_sum_gradients")
             stack.enter_context(internals.shadowed(inner, _all_reduce_sum_gradients=list))
         strategy.extended.call_for_each_replica(update, (sealed,))
 
@@ -224,6 +224,6 @@ def _custom_step_handlers(notes: LossNotes) -> patches.Handlers:
             return original(function, *args, **kwargs)
         if tf.executing_eagerly():
             return function.python_function(*args, **kwargs)
-        return original(function._clone(function.python_function), *args, **kwargs)
+        return original(private(function, "_clone")(function.python_function), *args, **kwargs)
 
     return {(tf.GradientTape, "gradient"): gradient, (_Function, "__call__"): call}

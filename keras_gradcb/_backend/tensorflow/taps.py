@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import op_callbacks
 
 from keras_gradcb._backend.taps import OpListener, TapListener
 from keras_gradcb._keras.patches import intercept
+from keras_gradcb._keras.table import imported
 
 # False in an inner derivative, such as the du/dx of a physics-informed network.
 _toward_weights = contextvars.ContextVar("toward_weights", default=False)
@@ -42,7 +41,7 @@ def session() -> Iterator[None]:
 
 
 def can_tap(tensor: Any) -> bool:
-    return isinstance(tensor, tf.__internal__.EagerTensor) and tf.executing_eagerly()
+    return isinstance(tensor, imported("EagerTensor")) and tf.executing_eagerly()
 
 
 def tap(tensor: Any, listener: TapListener) -> Any:
@@ -63,31 +62,38 @@ def _floats(tensors: Any) -> list[np.ndarray]:
     ]
 
 
-def _differentiated_op() -> str | None:
-    """The forward op whose gradient is running: `Log` says more than its `Reciprocal`."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "_gradient_function":
-            return frame.f_locals.get("op_name")
-        frame = frame.f_back
-    return None
-
-
 @contextlib.contextmanager
 def watch_ops(listener: OpListener) -> Iterator[None]:
+    # The forward op whose gradient is running: `Log` says more than its `Reciprocal`.
+    differentiated: list[str] = []
+    registry = imported("_gradient_registry")
+
+    def lookup(original: Any, table: Any, name: str) -> Any:
+        found = original(table, name)
+
+        def gradient(*args: Any) -> Any:
+            differentiated.append(name)
+            try:
+                return found(*args)
+            finally:
+                differentiated.pop()
+
+        return gradient if table is registry and found else found
+
     def check(
         op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any
     ) -> None:
         bad = [array for array in _floats(outputs) if not np.isfinite(array).all()]
         if bad:
             listener(
-                _differentiated_op() or tf.compat.as_str(op_type),
+                differentiated[-1] if differentiated else tf.compat.as_str(op_type),
                 any(np.isnan(array).any() for array in bad),
                 all(np.isfinite(array).all() for array in _floats(inputs)),
             )
 
-    op_callbacks.add_op_callback(check)
+    imported("add_op_callback")(check)
     try:
-        yield
+        with intercept({(type(registry), "lookup"): lookup}):
+            yield
     finally:
-        op_callbacks.remove_op_callback(check)
+        imported("remove_op_callback")(check)

@@ -10,8 +10,7 @@ import torch.distributed as distributed
 
 from keras_gradcb._backend import backend
 from keras_gradcb._keras import patches
-
-_COLLECTIVES = ("all", "_all", "reduce", "_reduce", "gather", "scatter", "send", "recv")
+from keras_gradcb._keras.table import patched_names
 
 
 @contextlib.contextmanager
@@ -27,14 +26,14 @@ def alone() -> Iterator[None]:
 
 def _handlers() -> patches.Handlers:
     group = distributed.ProcessGroup
-    names = [name for name in vars(group) if name.startswith(_COLLECTIVES)]
+    names = patched_names("torch.distributed.ProcessGroup")
     answers = {
         **dict.fromkeys(names, _refuse),
         **dict.fromkeys(["allreduce", "allreduce_coalesced"], _reduce),
         **dict.fromkeys(["allgather", "_allgather_base", "all_gather_single"], _gather),
         **dict.fromkeys(["barrier", "broadcast"], lambda *_, **__: _Done()),
     }
-    handlers = {(group, name): answer for name, answer in answers.items() if name in vars(group)}
+    handlers = {(group, name): answer for name, answer in answers.items() if name in names}
     return {**handlers, (torch.nn.parallel.DistributedDataParallel, "forward"): _unwrapped}
 
 

@@ -11,6 +11,7 @@ import torch
 from keras_gradcb._backend.protocol import Backend, Execution, Runner, StepOutputs, Tensor
 from keras_gradcb._backend.torch import state as torch_state
 from keras_gradcb._backend.torch import step as torch_steps
+from keras_gradcb._keras.table import imported
 from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.state import Foreign
 
@@ -21,9 +22,6 @@ _LONGEST_EXACT_SUM = 1 << 20
 class TorchBackend(Backend):
     xp = np
     writes_in_place = True
-
-    def opaque(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compiler.disable(function)
 
     def cond(self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return then() if condition else otherwise()
@@ -57,15 +55,15 @@ class TorchBackend(Backend):
 
     def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         if not gradients[0].is_cpu:
-            norms = torch._foreach_norm(list(gradients))
-            return list(torch._foreach_mul(norms, norms))
+            norms = imported("_foreach_norm")(list(gradients))
+            return list(imported("_foreach_mul")(norms, norms))
         return [_sum_of_squares(gradient.reshape(-1)) for gradient in gradients]
 
     def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if not tensors:
             return []
         filled = [t.detach() if t.numel() else t.new_zeros(1) for t in tensors]
-        return list(torch._foreach_norm(filled, torch.inf))
+        return list(imported("_foreach_norm")(filled, torch.inf))
 
     def gather(self, *groups: Sequence[Any]) -> list[Tensor]:
         scalars = [scalar for group in groups for scalar in group]

@@ -9,9 +9,11 @@ import keras
 import torch
 
 from keras_gradcb._backend.protocol import Tensor
-from keras_gradcb._keras import internals, patches
+from keras_gradcb._keras import patches
+from keras_gradcb._keras.internals import native
+from keras_gradcb._keras.table import imported, private
 from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.state import Foreign, ModelState, native
+from keras_gradcb._step.state import Foreign, ModelState
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,14 +26,14 @@ class _Buffer(Foreign):
     @property
     def value(self) -> Tensor:
         current = getattr(self.module, self.name)
-        return self._value if current is None else current
+        return self.native if current is None else current
 
     def assign(self, value: Tensor) -> None:
-        setattr(self.module, self.name, self._value)
+        setattr(self.module, self.name, self.native)
         # A constant may be an expanded view, which cannot be written.
-        if not torch.equal(self._value, value):
+        if not torch.equal(self.native, value):
             with torch.no_grad():
-                self._value.copy_(value)
+                self.native.copy_(value)
 
 
 def _modules(layer: Any) -> Iterator[tuple[str, Any]]:
@@ -42,7 +44,7 @@ def _modules(layer: Any) -> Iterator[tuple[str, Any]]:
 
 def foreign_state(layer: Any) -> Iterator[Foreign]:
     for prefix, module in _modules(layer):
-        for name, tensor in module._buffers.items():
+        for name, tensor in private(module, "_buffers").items():
             if tensor is not None and tensor.layout == torch.strided:
                 path = "/".join(filter(None, [layer.path or layer.name, prefix, name]))
                 yield _Buffer("forward", path, tensor, module, name)
@@ -50,7 +52,7 @@ def foreign_state(layer: Any) -> Iterator[Foreign]:
 
 def mark_random_state() -> Callable[[], None]:
     """Returns a function that rewinds PyTorch's generators, which unseeded dropout draws from."""
-    name = str(internals.private("backend.torch.random", "get_device")())
+    name = str(imported("get_device")())
     accelerator: Any = getattr(torch, name.partition(":")[0], None)
     on_host = torch.get_rng_state()
     on_device = accelerator.get_rng_state(name) if hasattr(accelerator, "get_rng_state") else None
@@ -167,11 +169,11 @@ class Snapshot:
         return [weight for layer in wrappers for weight in layer.non_trainable_weights]
 
     def _read_versions(self) -> list[int]:
-        return [native(weight)._version for weight in self._state.weights]
+        return [private(native(weight), "_version") for weight in self._state.weights]
 
     def _note(self, variable: Any) -> None:
         if id(variable) not in self._before:
-            self._before[id(variable)] = variable, native(variable).detach().clone()
+            self._before[id(variable)] = variable, _tensor(variable).detach().clone()
 
     def _on_assign(self, original: Callable, variable: Any, value: Any) -> Any:
         is_new = self._known is not None and id(variable) not in self._known
@@ -188,6 +190,10 @@ class Snapshot:
         if not self._paused and id(variable) not in self._before:
             self._written_in_place.add(id(variable))
             self._note(variable)
+
+
+def _tensor(variable: Any) -> Tensor:
+    return variable.native if isinstance(variable, Foreign) else native(variable)
 
 
 def _put_back(variable: Any, value: Tensor) -> None:
@@ -232,7 +238,7 @@ def _writes_first_argument(func: Any) -> bool:
 
 def _memory(value: Any) -> int:
     """The address that a tensor shares with its views, or 0."""
-    tensor = native(value) if isinstance(value, keras.Variable) else value
+    tensor = native(value)
     if isinstance(tensor, torch.Tensor):
         # Sparse, sharded and batched tensors have none.
         with contextlib.suppress(RuntimeError):

@@ -12,6 +12,7 @@ from keras_gradcb._backend.protocol import Execution, Runner, StepOutputs
 from keras_gradcb._backend.torch.alone import alone
 from keras_gradcb._backend.torch.state import Snapshot
 from keras_gradcb._keras import internals, optimizers, patches
+from keras_gradcb._keras.table import imported
 from keras_gradcb._step.examine import Examination
 from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.losses import LossNotes
@@ -117,7 +118,7 @@ def _apply(
 @functools.cache
 def _separate_inductor(custom_step: bool) -> Callable:
     """Dynamo does not notice a replaced method, but keeps each compiler's code apart."""
-    return lambda graph, inputs: torch._dynamo.lookup_backend("inductor")(graph, inputs)
+    return lambda graph, inputs: imported("lookup_backend")("inductor")(graph, inputs)
 
 
 class TorchRunner(Runner):

@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from keras_gradcb._backend.taps import OpListener, TapListener
+from keras_gradcb._keras.table import imported
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def can_tap(tensor: Any) -> bool:
         isinstance(tensor, torch.Tensor)
         and tensor.layout == torch.strided
         and not tensor.is_meta
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not imported("is_functorch_wrapped_tensor")(tensor)
     )
 
 
@@ -51,19 +51,21 @@ def tap(tensor: Any, listener: TapListener) -> Any:
 
 
 def _floats(tree: Any) -> list[torch.Tensor]:
-    leaves = [leaf for leaf in tree_leaves(tree) if can_tap(leaf) and leaf.is_floating_point()]
+    leaves = [
+        leaf for leaf in keras.tree.flatten(tree) if can_tap(leaf) and leaf.is_floating_point()
+    ]
     # Float8 has no `isfinite`.
     return [leaf.float() if leaf.element_size() == 1 else leaf for leaf in leaves]
 
 
 def _op_name(function: Any) -> str:
-    node = torch._C._current_autograd_node()
+    node = imported("_current_autograd_node")()
     if node is not None:
         return re.sub(r"Backward\d*$", "", node.name())
     return str(function.overloadpacket.__name__).title().replace("_", "")
 
 
-class _OpWatcher(TorchDispatchMode):
+class _OpWatcher(imported("TorchDispatchMode")):  # type: ignore[misc]
     def __init__(self, listener: OpListener) -> None:
         super().__init__()
         self._listener = listener

@@ -1,0 +1,138 @@
+"""Every name in Keras or a framework that we rely on, though it is not promised to stay.
+
+A name must be listed here to be used, and is looked for first, so that a release which has moved
+it gives a clear error instead of a wrong number.
+"""
+
+import enum
+import fnmatch
+import functools
+import importlib
+import pkgutil
+import sys
+from typing import Any
+
+
+class Use(enum.Enum):
+    IMPORT = "taken from a private module"
+    READ = "read from an instance"
+    MAYBE = "read if it is there: only some versions or instances have it"
+    SHADOW = "replaced on one instance for a while"
+    PATCH = "replaced on the class and its subclasses while a step runs or traces"
+
+
+IMPORT, READ, MAYBE, SHADOW, PATCH = Use
+_OPTIMIZER, _TRAINERS, _TF = "keras.optimizers.Optimizer", "keras.src.trainers", "tensorflow.python"
+
+# The use, the owner, and its names. `*` stands for any ending.
+TABLE = [
+    # Joining a fit
+    (SHADOW, "keras.Model", "train_step train_function make_train_function steps_per_execution"),
+    (SHADOW, "keras.Model", "_get_metrics_result_or_logs _run_eagerly"),
+    (MAYBE, "keras.Model.fit", "callbacks epoch_iterator"),  # Its local variables.
+    (READ, f"{_TRAINERS}.epoch_iterator.EpochIterator", "num_batches"),
+    (IMPORT, "keras.src.utils.io_utils", "print_msg"),
+    (READ, "keras.src.backend.jax.trainer", "_jax_state _jax_state_synced"),  # Also assigned.
+    (MAYBE, "keras.src.backend.jax.trainer", "state_sync jax_state_sync"),
+    # Seeing gradients and losses
+    (PATCH, _OPTIMIZER, "apply stateless_apply scale_loss"),
+    (READ, _OPTIMIZER, "_iterations _trainable_variables _trainable_variables_indices _var_key"),
+    (READ, _OPTIMIZER, "_accumulated_gradients _model_variables_moving_average"),
+    (SHADOW, _OPTIMIZER, "_get_current_learning_rate"),
+    (SHADOW, "keras.src.backend.tensorflow.optimizer.TFOptimizer", "_all_reduce_sum_gradients"),
+    (PATCH, "keras.metrics.Mean", "update_state result"),
+    (PATCH, "tensorflow.GradientTape", "gradient"),
+    (PATCH, "tensorflow.types.experimental.PolymorphicFunction", "__call__"),
+    (READ, "tensorflow.types.experimental.PolymorphicFunction", "_clone"),
+    (IMPORT, f"{_TF}.ops.resource_variable_ops", "ResourceVariable"),
+    (PATCH, "torch.Tensor", "backward"),
+    (PATCH, "torch.nn.functional", "binary_cross_entropy"),
+    (IMPORT, "torch", "_foreach_norm _foreach_mul"),
+    (IMPORT, "torch._dynamo", "lookup_backend"),
+    # Putting state back
+    (READ, "keras.Layer", "_flatten_layers _metrics _seed_generators"),
+    (READ, "keras.Layer", "_trainable_variables _non_trainable_variables"),
+    (PATCH, "keras.Layer", "_maybe_build"),
+    (READ, "keras.Variable", "_value"),
+    (PATCH, "keras.Variable", "assign"),
+    (IMPORT, "keras.src.backend.common.global_state", "get_global_attribute set_global_attribute"),
+    (PATCH, "tensorflow.Variable", "assign* scatter_* batch_scatter_*"),
+    (PATCH, f"{_TF}.ops.resource_variable_ops.BaseResourceVariable", "_strided_slice_assign"),
+    (IMPORT, f"{_TF}.eager.context", "context"),
+    (SHADOW, f"{_TF}.eager.context.Context", "_seed _rng"),
+    (IMPORT, "keras.src.backend.torch.random", "get_device"),
+    (READ, "torch.nn.Module", "_buffers"),
+    (READ, "torch.Tensor", "_version"),
+    # Dry runs
+    (READ, "keras.Model", "_symbolic_build _compile_metrics"),
+    (SHADOW, "keras.Model", "optimizer _compile_loss"),
+    (PATCH, "keras.Model", "compute_loss"),
+    (READ, f"{_TRAINERS}.compile_utils.CompileLoss", "_user_loss _user_loss_weights"),
+    (IMPORT, f"{_TRAINERS}.data_adapters", "get_data_adapter"),
+    (IMPORT, f"{_TRAINERS}.data_adapters.data_adapter", "DataAdapter"),
+    (IMPORT, f"{_TRAINERS}.data_adapters.tf_dataset_adapter", "TFDatasetAdapter"),
+    (MAYBE, f"{_TRAINERS}.data_adapters.py_dataset_adapter.PyDatasetAdapter", "enqueuer"),
+    (IMPORT, f"{_TF}.distribute.distribute_lib", "_push_per_thread_mode _pop_per_thread_mode"),
+    (IMPORT, f"{_TF}.distribute.distribute_lib", "_get_default_replica_mode"),
+    (PATCH, "torch.distributed.ProcessGroup", "all* _all* reduce* _reduce* gather* scatter*"),
+    (PATCH, "torch.distributed.ProcessGroup", "send* recv* barrier broadcast"),
+    (PATCH, "torch.nn.parallel.DistributedDataParallel", "forward"),
+    # Recording layers
+    (PATCH, "keras.Operation", "__call__"),
+    (PATCH, "keras.Layer", "call stateless_call add_loss rematerialized_call"),
+    (PATCH, "keras.Loss", "__call__ call"),
+    (IMPORT, "keras.src.backend.common.masking", "get_keras_mask set_keras_mask"),
+    (IMPORT, "keras.src.backend.common.symbolic_scope", "in_symbolic_scope"),
+    (MAYBE, "tensorflow.Tensor", "_keras_logits"),
+    (IMPORT, f"{_TF}.framework.ops", "EagerTensor _gradient_registry"),
+    (PATCH, f"{_TF}.framework.registry.Registry", "lookup"),
+    (IMPORT, f"{_TF}.framework.op_callbacks", "add_op_callback remove_op_callback"),
+    (IMPORT, "torch.utils._python_dispatch", "TorchDispatchMode"),
+    (IMPORT, "torch._C", "_current_autograd_node"),
+    (IMPORT, "torch._C._functorch", "is_functorch_wrapped_tensor"),
+]
+
+
+@functools.cache
+def owner_of(name: str) -> str:
+    for _, owner, names in TABLE:
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in names.split()):
+            return owner
+    raise LookupError(f"`{name}` must be listed in {__name__}.")
+
+
+def moved(name: str) -> RuntimeError:
+    library = owner_of(name).partition(".")[0]
+    return RuntimeError(
+        f"keras_gradcb cannot measure gradients on {library.title()} "
+        f"{sys.modules[library].__version__}: it has no `{name}` where one is expected. Upgrade "
+        "keras_gradcb, or install the versions that its README names."
+    )
+
+
+def private(instance: Any, name: str, *default: Any) -> Any:
+    """As `getattr`, for a name in the table."""
+    owner_of(name)
+    try:
+        return getattr(instance, name, *default)
+    except AttributeError:
+        raise moved(name) from None
+
+
+def imported(name: str) -> Any:
+    return private(_module_of(name), name)
+
+
+@functools.cache
+def _module_of(name: str) -> Any:
+    try:
+        return importlib.import_module(owner_of(name))
+    except ImportError:
+        raise moved(name) from None
+
+
+def patched_names(owner: str) -> list[str]:
+    """The methods that the table lets us patch on this class, as this version has them."""
+    rows = [names.split() for use, listed, names in TABLE if (use, listed) == (PATCH, owner)]
+    present = dir(pkgutil.resolve_name(owner))
+    return [name for row in rows for pattern in row for name in fnmatch.filter(present, pattern)]
