@@ -1,12 +1,15 @@
 """See, check and act on the gradients of any Keras 3 `fit`."""
 
+from keras_gradcb import _pickles  # noqa: F401
 from keras_gradcb._analysis.compute import compute_gradients
 from keras_gradcb._analysis.diagnosis import Diagnosis, diagnose
 from keras_gradcb._analysis.origin import Origin, locate_nonfinite
 from keras_gradcb._analysis.survey.result import GradientSurvey
 from keras_gradcb._analysis.survey.run import survey_gradients
+from keras_gradcb._fit.request import GradientRequest
+from keras_gradcb._fit.run import GradientRun
 from keras_gradcb._monitor import GradientMonitor
-from keras_gradcb._step.records import GradientReport
+from keras_gradcb._step.records import GradientReport, GradientResult
 from keras_gradcb.callbacks.auto_clip import GradientAutoClip
 from keras_gradcb.callbacks.base import GradientCallback
 from keras_gradcb.callbacks.diagnosis import GradientDiagnosis
@@ -29,6 +32,9 @@ __all__ = [
     "GradientNormStopping",
     "GradientPrinter",
     "GradientReport",
+    "GradientRequest",
+    "GradientResult",
+    "GradientRun",
     "GradientSurvey",
     "GradientTensorBoard",
     "NonFiniteGradientError",

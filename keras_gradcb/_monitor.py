@@ -8,12 +8,18 @@ from typing import Any
 import keras
 
 from keras_gradcb._backend import backend
-from keras_gradcb._fit.run import Run
+from keras_gradcb._fit.dispatch import Dispatcher
 from keras_gradcb._keras import internals, optimizers
-from keras_gradcb._step.instrumented import InstrumentedStep, check_shapes
-from keras_gradcb._step.records import Wants
+from keras_gradcb._step.instrumented import InstrumentedStep, Packed, check_gradients
+from keras_gradcb._step.records import Tensor
+from keras_gradcb._step.rules import Plan
+from keras_gradcb._step.sites import OptimizerNames
 from keras_gradcb._utils import arguments
+from keras_gradcb.callbacks.auto_clip import GradientAutoClip
 from keras_gradcb.callbacks.base import GradientCallback
+from keras_gradcb.callbacks.diagnosis import GradientDiagnosis
+
+_CONSEQUENCE = "What the forward pass wrote, such as batch-norm statistics, is not taken back."
 
 
 class GradientMonitor:
@@ -47,7 +53,7 @@ class GradientMonitor:
         for callback in self._callbacks:
             if not isinstance(callback, GradientCallback):
                 raise TypeError(arguments.rejection("callbacks", "gradient callbacks", callback))
-            if callback._needs_fit:
+            if isinstance(callback, GradientAutoClip | GradientDiagnosis):
                 raise ValueError(
                     f"{type(callback).__name__} works only inside `fit`, so `GradientMonitor` "
                     f"cannot run it. Received: callbacks={callbacks!r}"
@@ -58,7 +64,7 @@ class GradientMonitor:
             raise TypeError(arguments.rejection("optimizer", "a Keras optimizer", optimizer))
         self._model = model
         self._optimizer = optimizer
-        self._run: Run | None = None
+        self._dispatcher: Dispatcher | None = None
 
     @property
     def stop_training(self) -> bool:
@@ -66,37 +72,32 @@ class GradientMonitor:
         return bool(getattr(self._model, "stop_training", False))
 
     def __enter__(self) -> "GradientMonitor":
-        if self._run is not None:
+        if self._dispatcher is not None:
             raise RuntimeError("This `GradientMonitor` is already open.")
-        run = Run(self._model)
-        self._model.stop_training = False
+        self._dispatcher = dispatcher = Dispatcher(self._model)
+        self._model.stop_training = self._in_epoch = False
+        self._names, self._epochs = OptimizerNames(), 0
+        self._measures: dict[tuple, tuple[InstrumentedStep, Callable[..., Packed]]] = {}
+        self._optimizer_values: list[Tensor] = []
         with contextlib.ExitStack() as undo:
-            undo.callback(self._release, run)
+            undo.callback(self._release)
             for callback in self._callbacks:
                 callback.set_model(self._model)
-                callback._in_monitor = True
-                run.join(callback)
+                callback._gradcb_in_monitor, callback._gradcb_hook = True, None
+                dispatcher.add(callback)
             self._call("on_train_begin", {})
             undo.pop_all()
-        self._run = run
-        self._watcher = InstrumentedStep(backend(), self._model, run.plan())
-        self._measures: dict[tuple, Callable[..., Any]] = {}
-        self._optimizer_values: list[Any] = []
-        self._epochs = 0
-        self._in_epoch = False
         return self
 
     def __exit__(self, kind: type | None, *error: Any) -> None:
-        run = self._open_run()
         try:
-            run.finish_update()
+            self._opened().show_weights()
             if kind is None:
                 self.end_epoch()
-                run.finish()
+                self._opened().finish()
                 self._call("on_train_end", {})
         finally:
-            self._run = None
-            self._release(run)
+            self._release()
 
     def update(self, grads_and_vars: Iterable[tuple[Any, Any]], loss: Any = None) -> bool:
         """Measures one batch's gradients, as `optimizer.apply` is about to get them.
@@ -108,68 +109,67 @@ class GradientMonitor:
         Returns:
             False if the update must be skipped.
         """
-        run = self._open_run()
+        dispatcher = self._opened()
         if backend().is_tracing():
             raise RuntimeError(
                 "`GradientMonitor.update` cannot run inside a traced function. Return the "
                 "gradients from the compiled step, and call `update` in the Python loop."
             )
         gradients, variables = _split(grads_and_vars)
-        run.finish_update()
+        dispatcher.show_weights()
         self._warn_if_optimizer_is_stale()
         if not self._in_epoch:
             if not self._epochs:
-                run.resume_counting([] if self._optimizer is None else [self._optimizer])
+                dispatcher.resume_counting([] if self._optimizer is None else [self._optimizer])
             self._in_epoch = True
-            run.begin_epoch(self._epochs)
+            dispatcher.begin_epoch(self._epochs)
             self._call("on_epoch_begin", self._epochs, {})
-        wants = run.wants()
-        if wants & Wants.GRADIENTS:
+        demand = dispatcher.ask()
+        refused = [rule.name for rule in demand.plan.rules if rule.needs_optimizer]
+        for name in refused + ["on_batch"] * len(demand.on_batch):
+            raise ValueError(f"A callback asks for `{name}`, which works only inside `fit`.")
+        if demand.gradients:
             gradients = backend().detached(gradients)
-        if wants & Wants.WEIGHTS:
-            run.copy_weights()
-        if loss is not None:
-            loss = backend().as_gradient(loss)
-        outputs = self._measure(variables)(gradients, loss)
-        outcome = self._watcher.unpack(outputs)
-        run.record([self._watcher.measure(outcome)])
+        if demand.on_weights:
+            dispatcher.copy_weights()
+        step, measure = self._measure(demand.plan, variables)
+        loss = None if loss is None else backend().as_gradient(loss)
+        outputs = step.unpack(measure(gradients, loss, demand.settings(self._names)))
+        if withheld := outputs.result.withheld:
+            withheld.consequence = _CONSEQUENCE
+        dispatcher.deliver(demand, [outputs], between=lambda: None)
         if backend().is_stateless and optimizers.shapes_gradients(self._optimizer):
-            self._optimizer_values = (
-                [] if outcome.bad else [v.value for v in self._optimizer.variables]
-            )
-        return not outcome.bad
+            self._optimizer_values = [v.value for v in self._optimizer.variables if not withheld]
+        return not withheld
 
     def end_epoch(self) -> None:
         """Ends the epoch, for the callbacks that act on epochs."""
-        run = self._open_run()
-        run.finish_update()
+        self._opened().show_weights()
         if self._in_epoch:
             self._in_epoch = False
-            self._call("on_epoch_end", self._epochs, {"gradient_norm": run.end_epoch()})
+            self._call("on_epoch_end", self._epochs, {"gradient_norm": self._opened().end_epoch()})
             self._epochs += 1
 
-    def _measure(self, variables: list[Any]) -> Callable[..., Any]:
-        optimizer, watcher = self._optimizer, self._watcher
-
-        def measure(gradients: list[Any], loss: Any) -> Any:
-            step = watcher.begin(None)
-            step.examine(
-                optimizer, gradients, variables, [None if loss is None else keras.ops.mean(loss)]
-            )
-            return watcher.pack(step, step.conclude(None), None)
-
-        key = (getattr(optimizer, "built", None), *map(id, variables))
+    def _measure(
+        self, plan: Plan, variables: list[keras.Variable]
+    ) -> tuple[InstrumentedStep, Callable[..., Packed]]:
+        optimizer = self._optimizer
+        key = (plan, getattr(optimizer, "built", None), *map(id, variables))
         if key not in self._measures:
-            self._measures[key] = backend().compile(measure, getattr(optimizer, "variables", ()))
+            step = InstrumentedStep(backend(), self._model, plan, self._names)
+
+            def measure(gradients: list[Tensor], loss: Tensor, settings: Tensor) -> Packed:
+                exam, losses = step.begin(settings), [] if loss is None else [keras.ops.mean(loss)]
+                exam.examine(optimizer, gradients, variables, losses)
+                return step.pack(exam, exam.conclude(None), None)
+
+            reads = getattr(optimizer, "variables", ())
+            self._measures[key] = step, backend().compile(measure, reads)
         return self._measures[key]
 
     def _warn_if_optimizer_is_stale(self) -> None:
-        if self._optimizer_values and all(
-            variable.value is value
-            for variable, value in zip(
-                self._optimizer.variables, self._optimizer_values, strict=False
-            )
-        ):
+        pairs = zip(self._optimizer_values, getattr(self._optimizer, "variables", ()), strict=False)
+        if self._optimizer_values and all(old is variable.value for old, variable in pairs):
             warnings.warn(
                 "The optimizer's variables have not changed since the last `update`, so the loss "
                 "scale or accumulators that the norms rest on may be out of date. After "
@@ -177,19 +177,20 @@ class GradientMonitor:
                 stacklevel=3,
             )
 
-    def _open_run(self) -> Run:
-        if self._run is None:
+    def _opened(self) -> Dispatcher:
+        if self._dispatcher is None:
             raise RuntimeError("Open the monitor first: `with GradientMonitor(...) as monitor:`.")
-        return self._run
+        return self._dispatcher
 
     def _call(self, hook: str, *args: Any) -> None:
         for callback in self._callbacks:
             getattr(callback, hook)(*args)
 
-    def _release(self, run: Run) -> None:
+    def _release(self) -> None:
+        dispatcher, self._dispatcher = self._opened(), None
         for callback in self._callbacks:
-            callback._in_monitor = False
-        run.close()
+            callback._gradcb_in_monitor = False
+        dispatcher.flush()
 
 
 def _split(grads_and_vars: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
@@ -206,7 +207,5 @@ def _split(grads_and_vars: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[A
     for variable in variables:
         if not (hasattr(variable, "assign") or getattr(variable, "requires_grad", False)):
             raise TypeError(f"{rule} Received: a {type(variable).__name__} as a variable")
-    if all(gradient is None for gradient in gradients):
-        raise ValueError(f"{rule} Received: only `None` as gradients")
-    check_shapes(gradients, variables, rule)
+    check_gradients(gradients, variables, rule)
     return gradients, variables

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.dry_run import DryRun, first_batch
+from keras_gradcb._analysis.data import first_batch
+from keras_gradcb._analysis.dry_run import DryRun
 from keras_gradcb._analysis.recording import (
     Port,
     Probe,
@@ -67,7 +68,7 @@ def compute_gradients(
 
 def _weight_gradients(model: keras.Model, batch: Any, training: bool) -> dict[str, np.ndarray]:
     with DryRun(model, training) as dry_run:
-        result = dry_run.run(batch)
+        result = dry_run.run(batch).result
     return {
         name: np.zeros(variable.shape, variable.dtype)
         if name not in result.gradients

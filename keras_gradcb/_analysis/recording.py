@@ -1,4 +1,4 @@
-"""Rehearses one training step with a tap on each layer, and records who fed whom."""
+"""Makes a dry run of one step with a tap on each layer, and records who fed whom."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_gradcb._analysis.data import widened
 from keras_gradcb._analysis.dry_run import DryRun
-from keras_gradcb._backend import backend
+from keras_gradcb._analysis.losses import LossCall
 from keras_gradcb._backend import taps as tapping
 from keras_gradcb._keras import internals
 from keras_gradcb._keras.patches import intercept
+from keras_gradcb._step.records import Batch
 
 
 def is_opaque(operation: Any) -> bool:
@@ -60,23 +62,6 @@ class Port:
     is_boolean: bool = False
     bypassed: bool = False  # The loss may use the logits behind this output.
     looped: bool = False  # In a compiled loop, whose rounds cannot be told apart.
-
-
-@dataclass(eq=False)
-class LossCall:
-    """One call of a Keras loss."""
-
-    name: str
-    classes: int | None = None  # Set for a loss on integer labels.
-    ignored_class: int | None = None
-    labels: np.ndarray | None = None
-    values: np.ndarray | None = None
-
-    def invalid_labels(self) -> np.ndarray:
-        if self.labels is None or self.classes is None:
-            return np.zeros(0, bool)
-        labels = self.labels
-        return ~((labels > -1) & (labels < self.classes)) & (labels != self.ignored_class)
 
 
 class Probe:
@@ -142,10 +127,6 @@ def depend_on(tensor: Any, variable: keras.Variable | None) -> Any:
     return tensor + ops.where(False, element, ops.zeros_like(element))
 
 
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
-
-
 @dataclass
 class _PortListener(tapping.TapListener):
     port: Port
@@ -153,45 +134,31 @@ class _PortListener(tapping.TapListener):
 
     def on_value(self, value: np.ndarray) -> None:
         with np.errstate(all="ignore"):
-            self.port.value = self.probe.read_value(self.port, _widened(value))
+            self.port.value = self.probe.read_value(self.port, widened(value))
 
     def on_gradient(self, gradient: np.ndarray) -> None:
         with np.errstate(all="ignore"):
-            self.port.gradient = self.probe.read_gradient(self.port, _widened(gradient))
+            self.port.gradient = self.probe.read_gradient(self.port, widened(gradient))
 
     def on_loop(self) -> None:
         self.port.looped = True
 
 
-@dataclass
-class _FieldListener(tapping.TapListener):
-    record: LossCall
-    attribute: str
-
-    def on_value(self, value: np.ndarray) -> None:
-        setattr(self.record, self.attribute, _widened(value).copy())
-
-
-def _takes_integer_labels(loss: keras.Loss) -> bool:
-    return getattr(loss, "fn", None) is keras.losses.sparse_categorical_crossentropy
-
-
 class _Recorder:
     def __init__(self, model: keras.Model, probe: Probe) -> None:
+        self._model, self._probe, self._taps = model, probe, tapping.taps()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        # A dry run repeats the step while its loss scale overflows. The last run counts.
         self.calls: list[Call] = []
         self.ports: list[Port] = []
         self.losses: list[LossCall] = []
         self.added_losses: list[tuple[Call, LossCall]] = []
-        self._model = model
-        self._probe = probe
-        self._taps = tapping.taps()
         self._current: Call | None = None
         self._muted = False
         self._seen: dict[int, tuple[weakref.ref[Any], Port]] = {}
         self._outputs_named: Counter[str] = Counter()
-
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
         handlers = {
             # Inside `Layer.__call__`, so that activity regularizers see the tapped output.
             (keras.Operation, "__call__"): self._on_call,
@@ -283,10 +250,6 @@ class _Recorder:
         self._seen[id(tensor)] = (weakref.ref(tensor), port)
         return tensor
 
-    def _read(self, record: LossCall, attribute: str, tensor: Any) -> None:
-        if self._taps.can_tap(tensor):
-            self._taps.tap(ops.stop_gradient(tensor), _FieldListener(record, attribute))
-
     def _on_add_loss(self, original: Any, layer: Any, loss: Any) -> Any:
         # An activity regularizer adds its loss just after the layer's call has ended.
         call = next(
@@ -295,71 +258,22 @@ class _Recorder:
         if call and self._probe.reads_losses and not self._muted:
             for term in keras.tree.flatten(loss):
                 self.added_losses.append((call, record := LossCall(call.path)))
-                self._read(record, "values", term)
+                record.listen_to_values(term)
         return original(layer, loss)
 
-    def _on_loss(
-        self, original: Any, loss: Any, /, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not self._probe.reads_losses or internals.is_shape_inference((y_true, y_pred)):
-            return original(loss, y_true, y_pred, *args, **kwargs)
+    def _on_loss(self, original: Any, loss: keras.Loss, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._probe.reads_losses or internals.is_shape_inference((args, kwargs)):
+            return original(loss, *args, **kwargs)
         self.losses.append(record := LossCall(loss.name))
-        if _takes_integer_labels(loss) and ops.is_tensor(y_pred):
-            y_true = self._check_labels(record, loss.get_config(), y_true, y_pred)
-
-        def on_call(original_call: Any, *arguments: Any, **keywords: Any) -> Any:
-            values = original_call(*arguments, **keywords)
-            self._read(record, "values", values)
-            return values
-
-        with intercept({(type(loss), "call"): on_call}):
-            return self._probe.prepare_loss(original(loss, y_true, y_pred, *args, **kwargs))
-
-    def _check_labels(self, record: LossCall, config: Any, y_true: Any, y_pred: Any) -> Any:
-        """Records the labels and replaces those out of range, on which some kernels raise."""
-        record.classes = y_pred.shape[config.get("axis", -1)]
-        record.ignored_class = config.get("ignore_class")
-        labels = ops.cast(y_true, "float32")
-        self._read(record, "labels", labels)
-        valid = ops.logical_and(labels > -1, labels < record.classes)
-        if record.ignored_class is not None:
-            valid = ops.logical_or(valid, labels == record.ignored_class)
-        return ops.where(valid, labels, 0.0)
+        return self._probe.prepare_loss(record.run(original, loss, *args, **kwargs))
 
 
-def record_step(model: keras.Model, batch: Any, probe: Probe, training: bool = True) -> Recording:
-    """Rehearses `model`'s training step on `batch` under `probe`."""
-    # A dry run runs the step again while its loss scale overflows. The last run counts.
+def record_step(model: keras.Model, batch: Batch, probe: Probe, training: bool = True) -> Recording:
+    """Makes a dry run of `model`'s training step on `batch` under `probe`."""
     recorder = _Recorder(model, probe)
-
-    def around(step: Callable[[], None]) -> None:
-        nonlocal recorder
-        recorder = _Recorder(model, probe)
-        with recorder.recording():
-            step()
-
-    with DryRun(model, training, around=around) as dry_run, tapping.taps().session():
-        result = dry_run.run(batch)
-    return Recording(
-        calls=recorder.calls,
-        ports=recorder.ports,
-        losses=recorder.losses,
-        added_losses=recorder.added_losses,
-        loss=result.loss,
-        loss_is_finite=result.loss_is_finite,
-        loss_scale=result.loss_scale or 1.0,
-        norms={
-            id(result.variables[name]): norm
-            for name, norm in result.norms.items()
-            if name not in result.missing
-        },
-    )
-
-
-def float_arrays(structure: Any) -> list[np.ndarray]:
-    arrays = []
-    for leaf in keras.tree.flatten(structure):
-        if hasattr(leaf, "dtype") and keras.backend.is_float_dtype(leaf.dtype):
-            array = leaf if isinstance(leaf, np.ndarray) else backend().to_numpy(leaf)
-            arrays.append(array if array.dtype == np.float64 else array.astype(np.float32))
-    return arrays
+    with DryRun(model, training, enclose=recorder.recording) as dry_run, tapping.taps().session():
+        outputs = dry_run.run(batch)
+    result = outputs.result
+    norms = {id(result.variables[name]): norm for name, norm in result.norms.items()}
+    heard = recorder.calls, recorder.ports, recorder.losses, recorder.added_losses
+    return Recording(*heard, result.loss, outputs.loss_is_finite, result.loss_scale or 1.0, norms)

@@ -1,40 +1,47 @@
-"""Everything that imports a framework or touches a private Keras name."""
+"""What differs between the frameworks. Each has a folder with the same modules:
+
+| `ops` | `OPS`, its `Ops` |
+| `step` | Runs an `InstrumentedStep`, and carries out its verdicts |
+| `runner` | `make_runner(step)`, which gives a `Runner` |
+| `dry_run` | `batches(adapter)`, and `make_dry_run(step, batch, training, compiled)` |
+| `taps` | What `taps.Taps` lists |
+"""
 
 import functools
 import importlib
-from typing import TYPE_CHECKING
+from typing import Any
 
 import keras
 
-if TYPE_CHECKING:
-    from keras_gradcb._backend.protocol import Backend
+from keras_gradcb._step.ops import Ops
 
 _SUPPORTED = ("tensorflow", "jax", "torch")
 _OLDEST_JAX = (0, 7, 2)  # The first with `jax.new_ref` and `jax.make_user_context`.
 
 
-def backend() -> "Backend":
-    """The backend that Keras runs on. No other framework is imported."""
-    return _load(keras.backend.backend())
+def backend() -> Ops:
+    return backend_module("ops").OPS
+
+
+def backend_module(name: str) -> Any:
+    """A module of the backend that Keras runs on. No other framework is imported."""
+    return _load(keras.backend.backend(), name)
 
 
 @functools.cache
-def _load(name: str) -> "Backend":
-    if name not in _SUPPORTED:
+def _load(framework: str, name: str) -> Any:
+    if framework not in _SUPPORTED:
         raise RuntimeError(
             f"keras_gradcb needs a Keras backend that can train: {', '.join(_SUPPORTED)}. "
-            f"Received: KERAS_BACKEND={name}"
+            f"Received: KERAS_BACKEND={framework}"
         )
-    if name == "jax":
-        _refuse_old_jax()
-    return importlib.import_module(f"{__name__}.{name}.ops").BACKEND
-
-
-def _refuse_old_jax() -> None:
     # JAX is no dependency of ours, so pip has not checked it.
-    framework = importlib.import_module("jax")
-    if framework.__version_info__ < _OLDEST_JAX:
+    if (
+        framework == "jax"
+        and (jax := importlib.import_module("jax")).__version_info__ < _OLDEST_JAX
+    ):
         raise RuntimeError(
             f"keras_gradcb needs JAX {'.'.join(map(str, _OLDEST_JAX))} or later. Run "
-            f"`pip install --upgrade jax`. Received: JAX {framework.__version__}"
+            f"`pip install --upgrade jax`. Received: JAX {jax.__version__}"
         )
+    return importlib.import_module(f"{__name__}.{framework}.{name}")

@@ -9,7 +9,8 @@ from typing import Any
 
 import keras
 
-_BEGIN_HOOKS = ("on_batch_begin", "on_train_batch_begin", "on_gradients")
+_BEGIN_HOOKS = ("on_batch_begin", "on_train_batch_begin")
+_GRADIENT_HOOKS = ("gradient_request", "on_gradient_result", "on_gradients")
 _END_HOOKS = ("on_batch_end", "on_train_batch_end")
 
 
@@ -47,7 +48,10 @@ def may_change_data(callback: Any) -> bool:
     if is_list and any(map(may_change_data, callback.callbacks)):
         return True
     # Keras itself runs the end hooks of such a callback beside the reading of data.
-    names = _BEGIN_HOOKS + (() if getattr(callback, "async_safe", False) else _END_HOOKS)
-    hooks = [getattr(callback, name) for name in names if hasattr(callback, name)]
+    ends = () if getattr(callback, "async_safe", False) else _END_HOOKS
+    names = *_BEGIN_HOOKS, *_GRADIENT_HOOKS, *ends
+    # In every base class, since our hooks pass the call on to a second one.
+    owners = map(vars, [callback, *type(callback).__mro__])
+    hooks = [attributes[name] for attributes in owners for name in names if name in attributes]
     modules = (getattr(hook, "__module__", None) or "" for hook in hooks)
     return not all(module.startswith(("keras.src.", "keras_gradcb.")) for module in modules)

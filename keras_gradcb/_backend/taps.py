@@ -5,13 +5,13 @@ A tapped step runs eagerly: it runs once or a few times, so compiling it would n
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
-import keras
 import numpy as np
+
+from keras_gradcb._backend import backend_module
 
 # Called with an op's name, whether it gave NaN (else Inf), and whether its inputs were finite.
 OpListener = Callable[[str, bool, bool], None]
@@ -47,4 +47,4 @@ class Taps(Protocol):
 
 
 def taps() -> Taps:
-    return cast(Taps, importlib.import_module(f"{__package__}.{keras.backend.backend()}.taps"))
+    return backend_module("taps")

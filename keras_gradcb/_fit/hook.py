@@ -4,41 +4,49 @@ import warnings
 import weakref
 from typing import Any
 
-from keras_gradcb._backend import backend
+import keras
+
+from keras_gradcb._backend import backend, backend_module
 from keras_gradcb._backend.lookahead import Lookahead, may_change_data
-from keras_gradcb._backend.protocol import Execution, Runner, StepOutputs
+from keras_gradcb._backend.protocol import Execution, Runner
 from keras_gradcb._fit import stand_ins
+from keras_gradcb._fit.dispatch import Dispatcher
 from keras_gradcb._fit.interrupts import DeferredInterrupt
 from keras_gradcb._fit.logs import FitLogs
-from keras_gradcb._fit.run import Member, Run
+from keras_gradcb._fit.request import Demand
 from keras_gradcb._fit.unseen import UnseenUpdates
 from keras_gradcb._keras import internals, optimizers
 from keras_gradcb._keras.table import private
-from keras_gradcb._step.examine import MOST_CLIPPED_OPTIMIZERS
 from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.records import Wants
+from keras_gradcb._step.records import Batch, StepOutputs
+from keras_gradcb._step.rules import Plan
+from keras_gradcb._step.sites import OptimizerNames
 
-# By `id(model)`. The callbacks own the hook, and the hook owns the model.
+# The hooks that callbacks are still joining, by `id(model)`. The callbacks own their hook.
 _forming: "weakref.WeakValueDictionary[int, Hook]" = weakref.WeakValueDictionary()
 
 
-def join(member: Member, model: Any, params: dict | None) -> "Hook":
+def join(callback: keras.callbacks.Callback) -> "Hook":
     """The one hook that all of a fit's callbacks share. Keras gives them the same `params`."""
+    model, params = callback.model, callback.params
+    if model is None:
+        raise RuntimeError(
+            f"{type(callback).__name__} has no model. Pass it to `fit` or `GradientMonitor`, or "
+            "give its `CallbackList` a `model`."
+        )
     hook = _forming.get(id(model))
     if hook is None or hook.params is not params:
         hook = _forming[id(model)] = Hook(model, params)
-    hook.first = hook.first or member
-    hook.last = member
-    hook.run.join(member)
+    hook.dispatcher.add(callback)
     return hook
 
 
 class Hook:
-    def __init__(self, model: Any, params: dict | None) -> None:
+    """Its `on_*` methods run once for the fit, just before a callback's own of that name."""
+
+    def __init__(self, model: keras.Model, params: dict | None) -> None:
         self.params = params
-        self.run = Run(model, verbose=(params or {}).get("verbose", 0))
-        self.first: Member | None = None
-        self.last: Member | None = None
+        self.dispatcher = Dispatcher(model, verbose=(params or {}).get("verbose", 0))
         self._model = model
         self._logs = FitLogs(model)
         self._unseen = UnseenUpdates(model)
@@ -46,6 +54,7 @@ class Hook:
         self._runner: Runner
         self._armed_batch: int | None = None
         self._is_first_step = True
+        self._norms: dict[int, float | None] = {}  # By batch, until its end hook has run.
         # Read from the `fit` itself: a list that the user made may have no `params`, or lie
         # inside another.
         callbacks, epochs = internals.running_fit(model)
@@ -55,11 +64,11 @@ class Hook:
         )
         self._lookahead: Lookahead | None = None
 
-    def begin_epoch(self, epoch: int) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
         self._stop_forming()
-        self.run.begin_epoch(epoch)
+        self.dispatcher.begin_epoch(epoch)
 
-    def arm(self, batch: int) -> None:
+    def on_train_batch_begin(self, batch: int, logs: dict | None = None) -> None:
         if self._armed_batch != batch:
             self._check_step_was_ours()
         model = self._model
@@ -69,21 +78,24 @@ class Hook:
         self._armed_batch = batch
         stand_ins.arm(model, self._train, self._arm_again)
 
-    def add_batch_logs(self, logs: dict | None) -> None:
-        if logs is not None and self.run.latest_norm is not None:
-            logs["gradient_norm"] = self.run.latest_norm
+    def on_train_batch_end(self, batch: int, logs: dict | None = None) -> None:
+        # Keras may run this in another thread, after later steps. It names a group's last batch.
+        first = batch - batch % self._model.steps_per_execution
+        norm = self._norms.pop(first, self.dispatcher.latest_norm)
+        if logs is not None and norm is not None:
+            logs["gradient_norm"] = norm
 
-    def end_epoch(self, logs: dict | None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         self._check_step_was_ours()
         self._logs.end_epoch()
         self._lookahead = None
-        mean_norm = self.run.end_epoch()
+        mean_norm = self.dispatcher.end_epoch()
         if logs is not None and self._model.trainable_weights:
             logs["gradient_norm"] = mean_norm
 
-    def finish(self) -> None:
+    def on_train_end(self, logs: dict | None = None) -> None:
         self._stop_forming()
-        self.run.finish()
+        self.dispatcher.finish()
         self._unseen.check_fit()
 
     def _stop_forming(self) -> None:
@@ -94,17 +106,16 @@ class Hook:
         # Another callback may have raised since, and ended the fit that this was meant for.
         _, epochs = internals.running_fit(self._model)
         if epochs is not None and epochs is self._epochs() and self._armed_batch is not None:
-            self.arm(self._armed_batch)
+            self.on_train_batch_begin(self._armed_batch)
 
     def _check_step_was_ours(self) -> None:
         if self._armed_batch is not None:
             stand_ins.disarm(self._model)
-            self.run.close()
             raise RuntimeError(
-                f"Batch {self._armed_batch} of epoch {self.run.epoch + 1} was trained without the "
-                "gradient callbacks, so it was neither measured nor checked. A callback that "
-                "changes the step must call `make_train_function(force=True)`, and not set "
-                "`train_function`. In a loop of your own, use `GradientMonitor`."
+                f"Batch {self._armed_batch} of epoch {self.dispatcher.run.epoch + 1} was trained "
+                "without the gradient callbacks, so it was neither measured nor checked. A "
+                "callback that changes the step must call `make_train_function(force=True)`, and "
+                "not set `train_function`. In a loop of your own, use `GradientMonitor`."
             )
 
     def _follow_keras_function(self) -> None:
@@ -114,12 +125,11 @@ class Hook:
         backend().sync(model)
         model.make_train_function()
         if self._keras_function is None:
-            held = optimizers.optimizers_of(model)
-            # Keras' own step uses only the compiled one. Any other is a callback's.
-            is_custom = internals.has_custom_step(model)
-            self.run.resume_counting(o for o in held if is_custom or o is model.optimizer)
+            # Keras' own step uses only the compiled optimizer. Any other is a callback's.
+            held, is_custom = optimizers.optimizers_of(model), internals.has_custom_step(model)
+            self.dispatcher.resume_counting(o for o in held if is_custom or o is model.optimizer)
         self._keras_function = model.train_function
-        self._instrument()
+        self._instrument(self.dispatcher.ask().plan)
         if not self._runner.calls_train_function and internals.is_assigned_function(model):
             warnings.warn(
                 "`model.train_function` was assigned by hand. The gradient callbacks run "
@@ -127,105 +137,99 @@ class Hook:
                 stacklevel=2,
             )
 
-    def _instrument(self) -> None:
-        model, plan = self._model, self.run.plan()
+    def _instrument(self, plan: Plan) -> None:
         # Kept on Keras' own function, so that it goes when that does: with `compile` or the model.
         cache = vars(self._keras_function).setdefault("_gradcb_steps", {})
         if plan not in cache:
-            watcher = InstrumentedStep(backend(), model, plan)
-            if not self._is_first_step:
-                watcher.take_over_optimizers(self._runner.watcher)
-            cache[plan] = backend().make_runner(watcher)
+            backend().sync(self._model)
+            names = next((r.step.optimizer_names for r in cache.values()), OptimizerNames())
+            step = InstrumentedStep(backend(), self._model, plan, names)
+            cache[plan] = backend_module("runner").make_runner(step)
         self._runner = cache[plan]
-        self._unseen.follow(self._runner.watcher)
+        self._unseen.follow(self._runner.step)
 
     def _train(self, *args: Any) -> Any:
+        batch, self._armed_batch = self._armed_batch or 0, None
         if self._reads_ahead:
-            args = (*args[:-1], self._looking_ahead(args[-1]))
-        self._armed_batch = None
+            args = (*args[:-1], self._looking_ahead(args[-1], batch))
         try:
-            execution = backend().open_execution(self._runner, *args)
+            execution = self._runner.open(*args)
             self._run_execution(execution)
+            self._norms[batch] = self.dispatcher.latest_norm
             return execution.result(self._logs.for_batch())
         except StopIteration:
             raise
         except BaseException:
             self._logs.end_epoch()
-            self.run.close()
+            self.dispatcher.flush()
             raise
 
-    def _looking_ahead(self, iterator: Any) -> Lookahead:
+    def _looking_ahead(self, iterator: Any, batch: int) -> Lookahead:
         if self._lookahead is None or self._lookahead.source is not iterator:
             self._lookahead = Lookahead(iterator)
         # Epoch hooks may change the data, so they come before the next batch is read.
         steps = private(self._epochs(), "num_batches")
-        self._lookahead.allowed = (
-            not steps or self._armed_batch + self._model.steps_per_execution < steps
-        )
+        self._lookahead.allowed = not steps or batch + self._model.steps_per_execution < steps
         return self._lookahead
 
     def _run_execution(self, execution: Execution) -> None:
         size = remaining = self._model.steps_per_execution
         while remaining:
-            wants = self.run.wants()
-            count = 1
-            if execution.can_fuse and not wants and self._unseen.seen_gradients:
-                while count < remaining and not self.run.wants(ahead=count):
+            demand, count = self.dispatcher.ask(), 1
+            if demand.plan != self._runner.step.plan:
+                self._instrument(demand.plan)
+                execution.runner = self._runner
+            if execution.can_fuse and not demand.needs_host and self._unseen.seen_gradients:
+                while count < remaining and self.dispatcher.ask(ahead=count) == demand:
                     count += 1
-            outcomes = (
-                self._run_fused(execution, count) if count > 1 else self._run_one(execution, wants)
-            )
-            if not outcomes:
+            if count == 1:
+                batches = self._run_one(execution, demand)
+            else:
+                with DeferredInterrupt():
+                    self._unseen.before_step(execution)
+                    batches, last_batch = execution.run_fused(count)
+                    self._deliver(execution, demand, batches, last_batch)
+            if not batches:
                 if remaining == size:
                     raise StopIteration
                 break
-            remaining -= len(outcomes)
-            if outcomes[-1].bad and self._model.stop_training:
+            remaining -= len(batches)
+            if batches[-1].result.withheld and self._model.stop_training:
                 break
 
-    def _run_fused(self, execution: Execution, count: int) -> list[StepOutputs]:
-        with DeferredInterrupt():
-            outcomes = self._unseen.checked(execution, lambda: execution.run_fused(count))
-            if outcomes:
-                self._record(execution, outcomes)
-        return outcomes
-
-    def _run_one(self, execution: Execution, wants: Wants) -> list[StepOutputs]:
+    def _run_one(self, execution: Execution, demand: Demand) -> list[StepOutputs]:
         try:
             batch = execution.next_batch()
         except StopIteration:
             return []
-        if wants & Wants.GRADIENTS and not self._runner.watcher.plan.gradients:
-            # A callback has changed its mind, such as by setting `gradient_freq`.
+        settings = demand.settings(self._runner.step.optimizer_names)
+        for listener in demand.on_batch:
             backend().sync(self._model)
-            self._instrument()
-            execution.runner = self._runner
-        watcher, settings = self._runner.watcher, None
-        if watcher.plan.clip:
-            settings = self.run.thresholds(watcher.optimizer_names.names, MOST_CLIPPED_OPTIMIZERS)
-        if wants:
-            if wants & Wants.BATCH:
-                self.run.offer_batch(execution.whole(batch))
-            if wants & Wants.WEIGHTS:
-                execution.prepare(batch, settings)
-                self.run.copy_weights()
+            listener(execution.whole(batch))
+        if demand.on_weights:
+            execution.prepare(batch, settings)
+            self.dispatcher.copy_weights()
         # The first step's number may be corrected once it has shown how many updates it makes.
-        keeps_gradients = bool(wants & Wants.GRADIENTS) or self._is_first_step
+        keeps = demand.gradients or (self._is_first_step and demand.plan.keeps_gradients)
         with DeferredInterrupt():
-            outcomes = self._unseen.checked(
-                execution, lambda: [execution.run(batch, settings, keeps_gradients)]
-            )
-            if not keeps_gradients:
-                outcomes[0].gradients = ()
-            self._record(execution, outcomes)
-        return outcomes
+            self._unseen.before_step(execution)
+            batches = [execution.run(batch, settings, keeps)]
+            self._deliver(execution, demand, batches, batch)
+        return batches
 
-    def _record(self, execution: Execution, outcomes: list[StepOutputs]) -> None:
-        last = outcomes[-1]
-        measurements = [self._runner.watcher.measure(outcome) for outcome in outcomes]
-        if last.bad:
-            measurements[-1].data = execution.whole(last.batch)
-            optimizers.start_averages(self._model)
-        self._logs.note(last.logs, last.bad, any_is_good=not outcomes[0].bad)
+    def _deliver(
+        self, execution: Execution, demand: Demand, batches: list[StepOutputs], last_batch: Batch
+    ) -> None:
+        if not batches:
+            return
+        last, withheld = batches[-1], batches[-1].result.withheld
+        self._unseen.after_step(execution, last)
+        if withheld:
+            withheld.data = execution.whole(last_batch)
+            for optimizer in optimizers.averaging(self._model.optimizer):
+                backend().sync(self._model)
+                optimizers.start_averages(optimizer)
+        self._logs.note(last.logs, bool(withheld), any_is_good=not batches[0].result.withheld)
         self._is_first_step = False
-        self.run.record(measurements, lambda: self.run.finish_update(execution.first_value))
+        dispatcher = self.dispatcher
+        dispatcher.deliver(demand, batches, lambda: dispatcher.show_weights(execution.first_value))

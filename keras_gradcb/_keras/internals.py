@@ -89,6 +89,10 @@ def layers(layer: Any, include_self: bool = True, recursive: bool = True) -> lis
     return private(layer, "_flatten_layers")(include_self, recursive)
 
 
+def is_built(model: keras.Layer, include_self: bool = True) -> bool:
+    return all(layer.built for layer in layers(model, include_self))
+
+
 def native(variable: Any) -> Any:
     """The framework's own object. Unlike `value`, it is never a cast copy."""
     return private(variable, "_value") if isinstance(variable, keras.Variable) else variable

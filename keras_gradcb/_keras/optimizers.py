@@ -1,21 +1,22 @@
 """What the step needs to know about a Keras optimizer, whatever it wraps."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import keras
 
-from keras_gradcb._backend import backend
-from keras_gradcb._keras.internals import attributes
+from keras_gradcb._keras.internals import attributes, shadowed
 from keras_gradcb._keras.table import private
 
 _MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", None)
 _NEVER_SQUARE = keras.optimizers.SGD, keras.optimizers.Lion, keras.optimizers.Adamax
 
 
-def is_from_keras(optimizer: Any) -> bool:
+def is_from_keras(optimizer: keras.Optimizer) -> bool:
     """Whether it is Keras' own, with all that it wraps. Those leave their gradients unchanged."""
     return _is_keras_class(type(optimizer)) and all(map(is_from_keras, _wrapped(optimizer)))
 
@@ -24,12 +25,12 @@ def _is_keras_class(cls: type) -> bool:
     return cls.__module__.startswith("keras.src.")
 
 
-def _overrides(optimizer: Any, name: str) -> bool:
+def _overrides(optimizer: keras.Optimizer, name: str) -> bool:
     users = itertools.takewhile(lambda cls: not _is_keras_class(cls), type(optimizer).__mro__)
     return any(name in vars(cls) for cls in users)
 
 
-def _wrapped(optimizer: Any) -> list[Any]:
+def _wrapped(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """The optimizers that this one hands its gradients to."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return [optimizer.inner_optimizer]
@@ -39,23 +40,23 @@ def _wrapped(optimizer: Any) -> list[Any]:
     return optimizers_of(optimizer) if _overrides(optimizer, "apply") else []
 
 
-def _is_multi(optimizer: Any) -> bool:
+def _is_multi(optimizer: keras.Optimizer) -> bool:
     return _MULTI_OPTIMIZER in type(optimizer).__mro__
 
 
-def _splits_variables(optimizer: Any) -> bool:
+def _splits_variables(optimizer: keras.Optimizer) -> bool:
     inner = _wrapped(optimizer)
     return len(inner) > 1 or any(map(_splits_variables, inner))
 
 
-def is_dynamic_scaler(optimizer: Any) -> bool:
+def is_dynamic_scaler(optimizer: keras.Optimizer) -> bool:
     """Whether it must see an overflow, so that it can lower its loss scale."""
     return isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or any(
         map(is_dynamic_scaler, _wrapped(optimizer))
     )
 
 
-def loss_scale(optimizer: Any) -> Any:
+def loss_scale(optimizer: keras.Optimizer) -> Any:
     """The factor that the optimizer will divide its gradients by, or `None`."""
     if _overrides(optimizer, "scale_loss"):
         one = keras.ops.ones((), "float32")
@@ -74,14 +75,14 @@ def loss_scale(optimizer: Any) -> Any:
     return scales[0] if scales else None
 
 
-def innermost(optimizer: Any) -> list[Any]:
+def innermost(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """The optimizers that do the updating. A user's wrapper may do some of it too."""
     found = [leaf for inner in _wrapped(optimizer) for leaf in innermost(inner)]
     only_wraps = _is_multi(optimizer) or isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     return found if only_wraps else [optimizer, *found]
 
 
-def squares_in(optimizer: Any) -> Literal["norm", "elements"] | None:
+def squares_in(optimizer: keras.Optimizer) -> Literal["norm", "elements"] | None:
     """What of a gradient gets squared in the weight's own type, if anything."""
     inner_optimizers = innermost(optimizer)
     if any(inner.global_clipnorm for inner in inner_optimizers):
@@ -90,33 +91,49 @@ def squares_in(optimizer: Any) -> Literal["norm", "elements"] | None:
     return None if all(safe) else "elements"
 
 
-def count_updates(optimizer: Any) -> int:
-    counts = [keras.ops.convert_to_tensor(inner.iterations) for inner in innermost(optimizer)]
-    return max((int(backend().to_numpy(count)) for count in counts), default=0)
+def count_updates(optimizer: keras.Optimizer) -> int:
+    counts = (keras.ops.convert_to_tensor(inner.iterations) for inner in innermost(optimizer))
+    return max(map(int, counts), default=0)
 
 
-def call_counter(optimizer: Any) -> Any:
+@contextlib.contextmanager
+def scaled_rate(optimizer: keras.Optimizer, factor: Any) -> Iterator[None]:
+    """Multiplies the learning rate where it is read, whether a number or a schedule sets it."""
+
+    def rate(original: Callable[[], Any]) -> Any:
+        value = keras.ops.convert_to_tensor(original())
+        return value * keras.ops.cast(factor, value.dtype)
+
+    with contextlib.ExitStack() as stack:
+        for inner in dict.fromkeys(innermost(optimizer)):
+            scaled = functools.partial(rate, private(inner, "_get_current_learning_rate"))
+            stack.enter_context(shadowed(inner, _get_current_learning_rate=scaled))
+        yield
+
+
+def call_counter(optimizer: keras.Optimizer) -> Any:
     """The variable that counts calls of `apply`, also those that only accumulate."""
     return private(optimizer, "_iterations")
 
 
-def start_averages(model: Any) -> None:
+def averaging(optimizer: keras.Optimizer | None) -> list[keras.Optimizer]:
+    return [] if optimizer is None else [o for o in innermost(optimizer) if o.use_ema and o.built]
+
+
+def start_averages(optimizer: keras.Optimizer) -> None:
     """Sets `use_ema`'s averages to the weights, if no update has done so yet.
 
     They start at zero, and `fit` ends by copying them into the weights. The first update
     overwrites them, so training does not change.
     """
-    for inner in [] if model.optimizer is None else innermost(model.optimizer):
-        if inner.use_ema and inner.built:
-            backend().sync(model)
-            if not backend().to_numpy(call_counter(inner).value):
-                averages = private(inner, "_model_variables_moving_average")
-                for average, weight in zip(averages, own_variables(inner), strict=True):
-                    if average is not None:
-                        average.assign(backend().copy(weight))
+    if not int(call_counter(optimizer).value):
+        averages = private(optimizer, "_model_variables_moving_average")
+        for average, weight in zip(averages, own_variables(optimizer), strict=True):
+            if average is not None:
+                average.assign(keras.ops.copy(weight))
 
 
-def shapes_gradients(optimizer: Any) -> bool:
+def shapes_gradients(optimizer: keras.Optimizer) -> bool:
     """Whether the gradient as applied depends on the optimizer's variables."""
     return optimizer is not None and (
         is_dynamic_scaler(optimizer)
@@ -124,21 +141,21 @@ def shapes_gradients(optimizer: Any) -> bool:
     )
 
 
-def clips(optimizer: Any) -> bool:
+def clips(optimizer: keras.Optimizer) -> bool:
     return any(o.clipnorm or o.clipvalue or o.global_clipnorm for o in innermost(optimizer))
 
 
-def optimizers_of(model: Any) -> list[Any]:
+def optimizers_of(model: Any) -> list[keras.Optimizer]:
     """The optimizers among a model's attributes, also inside lists and dicts."""
     return list(dict.fromkeys(o for _, o in attributes(model, keras.optimizers.Optimizer)))
 
 
-def own_variables(optimizer: Any) -> list[Any]:
+def own_variables(optimizer: keras.Optimizer) -> list[Any]:
     """The variables that a built optimizer updates when it is given gradients alone."""
     return private(optimizer, "_trainable_variables")
 
 
-def build(optimizer: Any, variables: Sequence[Any]) -> None:
+def build(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> None:
     if not optimizer.built:
         with keras.name_scope(optimizer.name, caller=optimizer):
             optimizer.build(list(variables))
@@ -151,10 +168,12 @@ class Accumulation:
 
     steps: int
     due: Any  # Whether this batch ends in an update.
-    accumulators: dict[int, Any]  # By position in the call; `None` before the optimizer is built.
+    accumulators: dict[int, keras.Variable | None]  # By position in the call; `None` if unbuilt.
 
 
-def accumulations(optimizer: Any, variables: Sequence[Any]) -> list[Accumulation]:
+def accumulations(
+    optimizer: keras.Optimizer, variables: Sequence[keras.Variable]
+) -> list[Accumulation]:
     found = []
     for inner in innermost(optimizer):
         steps = inner.gradient_accumulation_steps
@@ -177,23 +196,20 @@ def accumulations(optimizer: Any, variables: Sequence[Any]) -> list[Accumulation
 class ApplyCall:
     """A call of an optimizer's `apply`."""
 
+    optimizer: keras.Optimizer
     gradients: list[Any]
-    variables: list[Any]
-    _args: tuple  # The arguments after the gradients.
-    _kwargs: dict[str, Any]
+    variables: list[keras.Variable]
+    make: Callable[[list[Any]], Any]  # Makes the call, with the gradients that it is given.
 
     def is_void(self) -> bool:
         """Whether Keras will ignore or refuse it by itself."""
         return len(self.gradients) != len(self.variables) or all(g is None for g in self.gradients)
 
-    def make(self, apply: Callable[..., Any], optimizer: Any, gradients: list[Any]) -> Any:
-        """Makes the call, with these gradients."""
-        return apply(optimizer, gradients, *self._args, **self._kwargs)
 
-
-def read_apply(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> ApplyCall:
+def read_apply(
+    apply: Callable, optimizer: keras.Optimizer, /, *args: Any, **kwargs: Any
+) -> ApplyCall:
     """Finds the gradients and variables. An optimizer of the user's may take more arguments."""
-    kwargs = dict(kwargs)
     gradients = args[0] if args else kwargs.pop("grads", None)
     variables = args[1] if len(args) > 1 else kwargs.get("trainable_variables")
     if not isinstance(gradients, Iterable) or not isinstance(variables, Iterable | None):
@@ -202,9 +218,15 @@ def read_apply(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> ApplyCall
             ".apply was given. They must be its first two arguments, passed by position or as "
             "`grads` and `trainable_variables`."
         )
-    if variables is None:
-        return ApplyCall(list(gradients), list(own_variables(optimizer)), args[1:], kwargs)
-    variables = list(variables)
-    if len(args) > 1:
-        return ApplyCall(list(gradients), variables, (variables, *args[2:]), kwargs)
-    return ApplyCall(list(gradients), variables, (), {**kwargs, "trainable_variables": variables})
+    # Either may be an iterator, which can be read only once.
+    rest, listed = (
+        list(args[1:]),
+        list(own_variables(optimizer) if variables is None else variables),
+    )
+    if variables is not None and rest:
+        rest[0] = listed
+    elif variables is not None:
+        kwargs["trainable_variables"] = listed
+    return ApplyCall(
+        optimizer, list(gradients), listed, lambda given: apply(optimizer, given, *rest, **kwargs)
+    )

@@ -1,6 +1,7 @@
 """Where a run's events go: one growing file on a disk, or many complete ones in a bucket."""
 
 import contextlib
+import importlib
 import itertools
 import os
 import socket
@@ -10,7 +11,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from keras_gradcb._backend import backend
+import keras
+
 from keras_gradcb._log.format import Encoder
 
 _UPLOAD_SECONDS = 30.0
@@ -30,27 +32,35 @@ class LocalFile:
 
     def __init__(self, directory: str) -> None:
         self.problems: list[str] = []
-        self._path = f"{directory}/{_new_name()}"
+        self._path = os.path.abspath(f"{directory}/{_new_name()}")
         self._encoder = Encoder()
+        self._failed = False
         os.makedirs(directory, exist_ok=True)
-        self._file = open(self._path, "wb")  # noqa: SIM115
-        self.close = weakref.finalize(self, _close_quietly, self._file)
+        self._open()
         self._file.write(self._encoder.begin_file())
         self._file.flush()
 
     def write(self, steps: Sequence[tuple], hurry: bool) -> bool:
         """Returns whether anything is left for a later call to write."""
-        if self.close.alive:
-            try:
+        try:
+            if steps and not self._failed:
+                if self._file.closed:
+                    self._open()
                 self._file.write(b"".join(self._encoder.encode(*step) for step in steps))
                 self._file.flush()
-            except OSError as error:
-                self.close()
-                self.problems.append(
-                    f"Could not write to {self._path}: {error}. Training goes on, but no more "
-                    "gradients are logged in this run."
-                )
+        except OSError as error:
+            self._failed = True
+            self.problems.append(
+                f"Could not write to {self._path}: {error}. Training goes on, but no more "
+                "gradients are logged in this run."
+            )
+        if hurry or self._failed:
+            self._close()
         return False
+
+    def _open(self) -> None:
+        self._file = open(self._path, "ab")  # noqa: SIM115
+        self._close = weakref.finalize(self, _close_quietly, self._file)
 
 
 def _close_quietly(file: Any) -> None:
@@ -89,14 +99,14 @@ class RemoteFiles:
                 self._keep_locally(error)
         return bool(self._backlog)
 
-    def close(self) -> None:
-        """No file stays open between uploads."""
-
     def _upload(self, pauses: Sequence[float]) -> Exception | None:
         """A failed file keeps its name, so the next try replaces whatever part of it arrived."""
         self._due = time.monotonic() + _UPLOAD_SECONDS
         try:
-            backend().write_remote(self._directory, self._name, bytes(self._backlog))
+            gfile = _file_layer(self._directory)
+            gfile.makedirs(self._directory)
+            with gfile.GFile(f"{self._directory}/{self._name}", "wb") as file:
+                file.write(bytes(self._backlog))
         except Exception as error:  # Each file system has errors of its own.
             if not pauses:
                 return error
@@ -120,3 +130,12 @@ class RemoteFiles:
 
     def _next_file(self) -> None:
         self._name, self._backlog = next(self._names), bytearray()
+
+
+def _file_layer(url: str) -> Any:
+    """TensorFlow's brings `gs://` along. TensorBoard's knows fsspec's file systems instead."""
+    if keras.backend.backend() == "tensorflow":
+        gfile = importlib.import_module("tensorflow").io.gfile
+        if url.partition("://")[0] in gfile.get_registered_schemes():
+            return gfile
+    return importlib.import_module("tensorboard.compat.tensorflow_stub.io.gfile")

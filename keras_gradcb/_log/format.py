@@ -1,6 +1,7 @@
 """The bytes of TensorBoard's event files."""
 
 import struct
+import textwrap
 import time
 from typing import Any
 
@@ -14,6 +15,7 @@ except ImportError:  # After an install with `--no-deps`. This one takes 0.17 ms
 
     crc32c = pywrap_tensorflow.crc32c
 
+Value = float | str | np.ndarray  # A scalar, a text, or a histogram's buckets.
 _CRC_MASK = 0xA282EAD8
 
 
@@ -29,25 +31,20 @@ class Encoder:
         self._described.clear()
         return _record(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
 
-    def encode(
-        self,
-        wall_time: float,
-        step: int,
-        scalars: dict[str, float],
-        histograms: dict[str, np.ndarray],
-    ) -> bytes:
+    def encode(self, wall_time: float, step: int, values: dict[str, Value]) -> bytes:
         event = event_pb2.Event(wall_time=wall_time, step=step)
-        values = event.summary.value
-        for tag, scalar in scalars.items():
-            tensor = self._add_value(values, tag, "scalars", summary_pb2.DATA_CLASS_SCALAR)
-            tensor.dtype = types_pb2.DT_FLOAT
-            tensor.float_val.append(scalar)
-        for tag, buckets in histograms.items():
-            tensor = self._add_value(values, tag, "histograms", summary_pb2.DATA_CLASS_TENSOR)
-            tensor.dtype = types_pb2.DT_DOUBLE
-            tensor.tensor_content = buckets.astype("<f8").tobytes()
-            for size in buckets.shape:
-                tensor.tensor_shape.dim.add(size=size)
+        for tag, value in values.items():
+            if isinstance(value, str):
+                tensor = self._add(event, tag, "text", types_pb2.DT_STRING)
+                # TensorBoard reads Markdown, in which an indented block stays as it is.
+                tensor.string_val.append(textwrap.indent(value, "    ").encode(errors="replace"))
+            elif isinstance(value, np.ndarray):
+                tensor = self._add(event, tag, "histograms", types_pb2.DT_DOUBLE)
+                tensor.tensor_content = value.astype("<f8").tobytes()
+                for size in value.shape:
+                    tensor.tensor_shape.dim.add(size=size)
+            else:
+                self._add(event, tag, "scalars", types_pb2.DT_FLOAT).float_val.append(value)
         if self._started:
             return _record(event)
         self._started = True
@@ -56,12 +53,14 @@ class Encoder:
         restart = event_pb2.Event(wall_time=wall_time, step=step, session_log=start)
         return _record(restart) + _record(event)
 
-    def _add_value(self, values: Any, tag: str, plugin: str, data_class: Any) -> Any:
-        value = values.add(tag=tag)
+    def _add(self, event: Any, tag: str, plugin: str, dtype: int) -> Any:
+        value = event.summary.value.add(tag=tag)
         if tag not in self._described:
             self._described.add(tag)
             value.metadata.plugin_data.plugin_name = plugin
-            value.metadata.data_class = data_class
+            scalar, tensor = summary_pb2.DATA_CLASS_SCALAR, summary_pb2.DATA_CLASS_TENSOR
+            value.metadata.data_class = scalar if plugin == "scalars" else tensor
+        value.tensor.dtype = dtype
         return value.tensor
 
 

@@ -4,9 +4,8 @@ import threading
 import time
 import warnings
 
-import numpy as np
-
 from keras_gradcb._log.files import LocalFile, RemoteFiles
+from keras_gradcb._log.format import Value
 
 _FLUSH_SECONDS = 2.0
 
@@ -23,39 +22,43 @@ class EventLog:
         # Steps are encoded only as they are written, which keeps that work out of the step.
         self._pending: list[tuple] = []
         self._queueing, self._writing = threading.Lock(), threading.Lock()
-        self._timer: threading.Timer | None = None
-        self._closed = False
+        self._timers: list[threading.Timer] = []  # The latest, and one that may still be writing.
+        self._is_scheduled = False
 
-    def add(self, step: int, scalars: dict[str, float], histograms: dict[str, np.ndarray]) -> None:
-        """Takes over the two dicts."""
+    def write(self, step: int, values: dict[str, Value]) -> None:
+        """Takes over the dict."""
         with self._queueing:
-            self._pending.append((time.time(), step, scalars, histograms))
+            if self._pending and self._pending[-1][1] == step:
+                self._pending[-1][2].update(values)
+            else:
+                self._pending.append((time.time(), step, values))
             self._schedule()
         self._warn()
 
-    def close(self) -> None:
+    def flush(self) -> None:
+        """Writes all that is pending, and leaves no file or thread open."""
+        self._write(hurry=True)
         with self._queueing:
-            self._closed, timer = True, self._timer
-        if timer is not None:
+            timers, self._timers, self._is_scheduled = self._timers, [], False
+        for timer in timers:
             timer.cancel()
             timer.join()
-        self._flush()
-        self._files.close()
         self._warn()
 
     def _schedule(self) -> None:
-        if self._timer is None and not self._closed:
+        if not self._is_scheduled:
             # Not a daemon, so that an exit waits for the last events.
-            self._timer = threading.Timer(_FLUSH_SECONDS, self._flush)
-            self._timer.daemon = False
-            self._timer.start()
+            timer = threading.Timer(_FLUSH_SECONDS, self._write)
+            timer.daemon = False
+            self._timers, self._is_scheduled = [*self._timers[-1:], timer], True
+            timer.start()
 
-    def _flush(self) -> None:
+    def _write(self, hurry: bool = False) -> None:
         with self._writing:
             with self._queueing:
-                pending, self._pending, self._timer = self._pending, [], None
+                pending, self._pending, self._is_scheduled = self._pending, [], False
             exiting = not threading.main_thread().is_alive()
-            if self._files.write(pending, hurry=self._closed or exiting):
+            if self._files.write(pending, hurry or exiting):
                 with self._queueing:
                     self._schedule()
             elif exiting:

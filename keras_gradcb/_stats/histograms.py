@@ -36,10 +36,16 @@ class Histogram:
         return np.stack([edges[:-1], edges[1:], self.counts], axis=1)
 
 
+def as_text(tensor: Any) -> str:
+    return np.array2string(backend().to_numpy(tensor))
+
+
 class Values:
     """A tensor's elements. A complex one counts as two: its real and its imaginary part."""
 
     def __init__(self, tensor: Any) -> None:
+        if not isinstance(tensor, np.ndarray):
+            tensor = backend().as_gradient(tensor)
         if "complex" in str(tensor.dtype):
             tensor = backend().to_numpy(tensor)
             tensor = np.stack([tensor.real, tensor.imag])

@@ -1,6 +1,7 @@
 """Running totals of gradients. They stay on the device, and a batch moves only a small sample."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -8,6 +9,7 @@ import numpy as np
 
 from keras_gradcb._backend import backend
 from keras_gradcb._stats.magnitudes import Magnitudes
+from keras_gradcb._step.norms import array_norm
 
 # Counting every element would cost as much as the step. So only a survey's first elements are
 # all counted, which keeps a short survey exact, and later batches are sampled.
@@ -100,7 +102,7 @@ class Totals:
         # Read one batch late, so that the host need not wait for the sums.
         self._unread: tuple[Any, np.ndarray] | None = None
 
-    def add(self, gradients: dict[str, Any], rows: int) -> None:
+    def add(self, gradients: Mapping[str, Any], rows: int) -> None:
         names, tensors = tuple(gradients), list(gradients.values())
         if (names, rows) != (self._names, self._rows) or self._batches == _BATCHES_ON_DEVICE:
             self.flush()
@@ -143,6 +145,4 @@ class Totals:
 
     def norm_of_weighted_sum(self) -> float:
         """‖Σ rows × gradient‖ over all variables."""
-        return math.hypot(
-            *(np.linalg.norm(total.ravel()) for total in self._weighted_sums.values())
-        )
+        return math.hypot(*map(array_norm, self._weighted_sums.values()))

@@ -1,333 +1,302 @@
-"""Measuring and judging one step, written once for all backends.
+"""Measures the gradients of one run of the step, and has the rules decide on them.
 
 This runs while the step is traced, or on every step where there is no tracing.
 """
 
+import contextlib
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import keras
 import numpy as np
 
-from keras_gradcb._backend.protocol import Backend, Holder, Tensor
 from keras_gradcb._keras import optimizers
-from keras_gradcb._step import row as layout
+from keras_gradcb._step import row
 from keras_gradcb._step.losses import LossNotes
-from keras_gradcb._step.norms import global_norm, norms_from_squares
-from keras_gradcb._step.records import Plan
-from keras_gradcb._step.row import OptimizerNames, Site
-
-MOST_CLIPPED_OPTIMIZERS = 32
+from keras_gradcb._step.norms import l2_norm, norms_from_squares
+from keras_gradcb._step.ops import Flag, Holder, Ops
+from keras_gradcb._step.records import Tensor
+from keras_gradcb._step.rules import Decision, Dry, NumberRule, Plan, Update
+from keras_gradcb._step.sites import OptimizerNames, Site
 
 # Each watched variable, with its values before the step and now: one of each for every replica.
-StateReader = Callable[[], list[tuple[Any, list[Tensor], list[Tensor]]]]
+WrittenState = list[tuple[keras.Variable, list[Tensor], list[Tensor]]]
 
 
 @dataclasses.dataclass
 class Verdict:
-    """What to do about one call of `apply`."""
+    """What the rules made of one call of `apply`. The backend carries it out."""
 
-    proceed: Any  # False if the guard withholds the call.
-    overflow: Any  # True if the loss scaler must lower its scale.
-    factors: list[Any] | None  # Clipping factors, one for each gradient of the call.
-    accumulators: list[tuple[Any, Any]]  # Accumulators to clip too, with their factors.
-    holder: Holder
+    ops: Ops
+    optimizer: keras.Optimizer
+    proceed: Flag
+    overflow: Flag  # True if the loss scaler must lower its scale.
+    row: Holder
+    rate_factors: list[Tensor]
+    factors: dict[int, Tensor]  # On the gradients, by position in the call.
+    accumulators: list[tuple[keras.Variable, Tensor]]  # To be scaled too, with their factors.
+
+    def scaled(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        """Scales the call's gradients, and with them what its optimizer has accumulated."""
+        times, factors = self.ops.times, self.factors
+        for accumulator, factor in self.accumulators:
+            accumulator.assign(times(accumulator.value, factor))
+        return [times(g, factors[i]) if i in factors else g for i, g in enumerate(gradients)]
+
+    def at_its_rate(self) -> contextlib.AbstractContextManager:
+        """Encloses the call."""
+        if not self.rate_factors:
+            return contextlib.nullcontext()
+        return optimizers.scaled_rate(self.optimizer, math.prod(self.rate_factors))
 
 
-@dataclasses.dataclass
-class _Forward:
+class _Forward(NamedTuple):
     """What the forward pass has shown."""
 
-    loss: Any
-    rows: Any
-    bad_loss: Any
-    state: list[Any]
-    bad_state: Tensor
-    bad: Any
+    loss: Tensor | None
+    rows: Tensor
+    bad_loss: Flag
+    state: list[keras.Variable]
+    bad_state: Tensor  # A flag for each of `state`.
+    bad: Flag
 
 
 class Examination:
-    """One step, shared by its replicas."""
+    """One run of the step, shared by its replicas."""
 
     def __init__(
-        self,
-        backend: Backend,
-        plan: Plan,
-        optimizer_names: OptimizerNames,
-        known_sites: dict[tuple, Site],
-        settings: Tensor = None,
-        read_state: StateReader = list,
-        dry_run: bool = False,
+        self, ops: Ops, plan: Plan, names: OptimizerNames, sites: dict, settings: Tensor
     ) -> None:
-        self.plan = plan
+        self.ops = ops
         self.sites: list[Site] = []
-        self.rows: list[Any] = []  # Of the batch, for each replica.
+        self.rows: list[Tensor] = []  # The batch's size, for each replica.
         self.notes: list[LossNotes] = []
-        self.scope = backend.scope()
-        self.read_state = read_state
-        self.backend = backend
-        self._optimizer_names = optimizer_names
-        self._known_sites = known_sites
+        self.scope = ops.scope()
+        self.read_state: Callable[[], WrittenState] = list
+        self._plan = plan
+        self._names = names
+        self._known_sites = sites
         self._settings = settings
-        self._dry_run = dry_run
         self._holders: list[Holder] = []
         self._gradients: list[Callable[[], list[Tensor]]] = []
-        self._forward: _Forward | None = None
+        self._forward: _Forward
 
-    def loss_scale(self, optimizer: Any) -> Any:
+    def loss_scale(self, optimizer: keras.Optimizer) -> Tensor | None:
         scale = optimizers.loss_scale(optimizer)
-        if self._dry_run and optimizers.is_dynamic_scaler(optimizer):
-            # A dry run may not move the scaler, so it has a way of its own to lower the scale.
-            return scale * self._settings[0]
+        if self._plan.is_dry and optimizers.is_dynamic_scaler(optimizer):
+            return scale * self._settings[self._plan.rules.index(Dry()), 0]
         return scale
 
     def examine(
         self,
-        optimizer: Any,
+        optimizer: keras.Optimizer | None,
         gradients: Sequence[Tensor],
-        variables: Sequence[Any],
-        losses: Sequence[Any] | None = None,
+        variables: Sequence[keras.Variable],
+        losses: Sequence[Tensor] | None = None,
         returned: bool = False,
     ) -> Verdict:
         """Measures the gradients that are about to be applied, and decides on them."""
-        backend, xp = self.backend, self.backend.xp
+        ops, xp = self.ops, self.ops.xp
         # The "gradients" of float8 scales are new values for them.
         real = [i for i, v in enumerate(variables) if not getattr(v, "overwrite_with_gradient", 0)]
         present = [i for i in real if gradients[i] is not None]
         measured = [variables[i] for i in present]
         scale = None if optimizer is None else self.loss_scale(optimizer)
         accumulations = []
-        if optimizer is not None and not self._dry_run:
+        if optimizer is not None and not self._plan.is_dry:
             accumulations = optimizers.accumulations(optimizer, measured)
         values = self._as_applied([gradients[i] for i in present], scale, accumulations)
 
-        site = Site(
-            optimizer,
-            measured,
-            [variables[i] for i in real if gradients[i] is None],
-            [list(accumulation.accumulators) for accumulation in accumulations],
-            returned,
-        )
+        missing = [variables[i] for i in real if gradients[i] is None]
+        accumulated = [list(accumulation.accumulators) for accumulation in accumulations]
+        site = Site(optimizer, measured, missing, accumulated, returned)
         # An eager step comes here every time, and need not work out the same things again.
         site = self._known_sites.setdefault(site.identity, site)
 
-        forward, (squares, scale_and_due, sizes) = self._gather(
+        squares, scale_and_due, sizes = self._gather(
             losses,
-            backend.sums_of_squares(values),
+            ops.sums_of_squares(values),
             [0.0 if scale is None else scale, *(a.due for a in accumulations)],
-            [_largest_element(backend.dense(values[i])) for i in site.narrow],
+            [keras.ops.max(abs(ops.dense(values[i])), initial=0.0) for i in site.narrow],
         )
-        norms = norms_from_squares(backend, values, squares)
+        norms = norms_from_squares(ops, values, squares)
         if site.narrow and optimizers.squares_in(optimizer) == "norm":
-            sizes = self._summed_sizes(site, norms)
-        holder = self._new_holder(
-            lambda: backend.join([*[0.0] * layout.SITE_HEADER, scale_and_due[1:], norms, sizes])
-        )
-        self.sites.append(site)
-        if optimizer is not None:
-            self._optimizer_names.index(optimizer)
-        self._holders.append(holder)
-
-        overflow: Any = np.False_
-        answerable: Any = np.False_
+            # Keras sums the squares of all variables in the widest of their types.
+            whole = l2_norm(norms, xp) if len(site.narrow) == len(measured) else None
+            sizes = ops.join([norms[i] if whole is None else whole for i in site.narrow])
+        overflow = answered = np.False_
         if optimizers.is_dynamic_scaler(optimizer):
             overflow = ~xp.all(xp.isfinite(norms))
-            answerable = overflow & (scale_and_due[0] > 1)
-        bad: Any = np.False_
-        if self.plan.guard:
-            limits = backend.times(xp.ones_like(norms), site.largest_norms)
-            in_range = xp.all(norms <= limits)
-            if site.narrow:
-                in_range &= xp.all(sizes <= layout.LARGEST_FLOAT16_SIZE)
-            bad = self._any_bad(_neither(in_range, answerable), forward.bad)
-        applied = _neither(bad, overflow)
-        if returned and set(map(id, measured)).isdisjoint(map(id, forward.state)):
-            applied = True  # No write to these weights was seen, so none can be taken back.
-        earlier = holder.read()  # In a loop, the last pass's row.
-        calls = 1 if earlier is None else earlier[layout.CALLS] + 1
-        row = backend.join([calls, applied, bad, forward.bad_loss, scale_and_due, norms, sizes])
-        if earlier is not None:
-            # A later pass must not hide a bad one.
-            row = xp.where(earlier[layout.BAD] > 0, earlier, row)
-        holder.write(row)
-        if self.plan.gradients:
-            self._keep(values)
+            answered = overflow & (scale_and_due[0] > 1)
+        due = {p: scale_and_due[1 + i] > 0 for i, ps in enumerate(accumulated) for p in ps}
+        due_norms = norms
+        if due:
+            is_due = ops.join([due.get(position, 1.0) for position in range(len(measured))]) > 0
+            due_norms = xp.where(is_due, norms, xp.zeros_like(norms))
+        safe = functools.partial(site.has_safe_squares, ops, norms, sizes)
+        decisions = self._decide(site, Update(ops, norms, due_norms, safe, answered))
 
-        verdict = Verdict(~bad, overflow, None, [], holder)
-        if self.plan.clip and optimizer is not None:
-            factors = self._clip_factors(optimizer, norms, accumulations, scale_and_due[1:])
-            by_position = dict(zip(present, factors, strict=True))
-            verdict.factors = [by_position.get(i) for i in range(len(variables))]
-            verdict.accumulators = [
-                (accumulator, factors[position])
-                for accumulation in accumulations
-                for position, accumulator in accumulation.accumulators.items()
-                if accumulator is not None
-            ]
+        bad = self._note(site, decisions, overflow, [scale_and_due, norms, sizes])
+        if self._plan.keeps_gradients:
+            self._keep(values)
+        proceed = ~_any([bad, *(decision.withhold for decision in decisions)])
+        rates = [d.rate_factor for d in decisions if d.rate_factor is not None]
+        verdict = Verdict(ops, optimizer, proceed, overflow, self._holders[-1], rates, {}, [])
+        if asked := [d.gradient_factor for d in decisions if d.gradient_factor is not None]:
+            factor = functools.reduce(xp.minimum, asked)
+            waiting = {p: xp.where(flag, factor, xp.ones_like(factor)) for p, flag in due.items()}
+            verdict.factors = {i: waiting.get(p, factor) for p, i in enumerate(present)}
+            held = (item for a in accumulations for item in a.accumulators.items())
+            verdict.accumulators = [(total, waiting[p]) for p, total in held if total is not None]
         return verdict
 
-    def clipped(self, verdict: Verdict, gradients: Sequence[Tensor]) -> list[Tensor]:
-        """Clips a call's gradients, and with them what its optimizer has accumulated."""
-        if verdict.factors is None:
-            return list(gradients)
-        for accumulator, factor in verdict.accumulators:
-            accumulator.assign(self.backend.times(accumulator.value, factor))
-        return [
-            gradient if factor is None else self.backend.times(gradient, factor)
-            for gradient, factor in zip(gradients, verdict.factors, strict=True)
-        ]
-
-    def conclude(self, losses: Sequence[Any] | None) -> Any:
-        """Whether the step was bad. Without `losses`, nothing happened after the last `apply`."""
-        if losses is not None or self._forward is None:
+    def conclude(self, losses: Sequence[Tensor] | None) -> Flag:
+        """Whether to take the step back. Without `losses`, nothing followed the last `apply`."""
+        if losses is not None or not self.sites:
             self._gather(losses)
-        assert self._forward is not None
-        return self._any_bad(self._forward.bad) if self.plan.guard else np.False_
+        return self._any_bad(self._rejections())
 
-    def revoke(self, bad: Any, standing: Sequence[Holder]) -> None:
-        """Records that a bad step was taken back after the fact, but for `standing` updates."""
+    def revoke(self, bad: Flag, standing: Sequence[Holder]) -> None:
+        """Marks the updates of a step that turned out bad as not applied, except for those in
+        `standing`, whose results the model keeps."""
         for holder in self._holders:
             if holder not in standing:
-                row = holder.read()
-                calls, applied = row[layout.CALLS], (row[layout.APPLIED] > 0) & ~bad
-                calls = self.backend.xp.where(bad, calls > 0, calls)
-                holder.write(self.backend.join([calls, applied, row[layout.BAD :]]))
+                values = holder.read()
+                calls, applied = values[row.CALLS], (values[row.APPLIED] > 0) & ~bad
+                calls = self.ops.xp.where(bad, calls > 0, calls)
+                holder.write(self.ops.join([calls, applied, values[row.BAD :]]))
 
-    def outputs(self, bad: Any) -> tuple[list[Any], bool, Tensor, list[Tensor]]:
+    def outputs(self, bad: Flag) -> tuple[list[keras.Variable], bool, Tensor, list[Tensor]]:
         """The watched state, whether there is a loss, the row, and the kept gradients."""
         forward = self._forward
-        assert forward is not None
         loss = 0.0 if forward.loss is None else forward.loss
-        header = [bad, forward.bad_loss, loss, forward.rows, forward.bad_state]
-        row = self.backend.join([*header, *(holder.take() for holder in self._holders)])
+        header = [bad, forward.bad_loss, loss, forward.rows, *self._rejections(), forward.bad_state]
+        values = self.ops.join([*header, *(holder.take() for holder in self._holders)])
         gradients = [gradient for read in self._gradients for gradient in read()]
-        return forward.state, forward.loss is not None, row, gradients
+        return forward.state, forward.loss is not None, values, gradients
+
+    def _decide(self, site: Site, update: Update) -> list[Decision]:
+        decisions = []
+        for index, rule in enumerate(self._plan.rules):
+            if not isinstance(rule, NumberRule):
+                decisions.append(rule.decide(update, None))
+            elif site.returned and self.sites:
+                decisions.append(Decision())  # The optimizers' own gradients have been judged.
+            else:
+                column = slice(None) if rule.function else self._names.column_of(site.optimizer)
+                decisions.append(rule.decide(update, self._settings[index, column]))
+        return decisions
+
+    def _note(
+        self, site: Site, decisions: list[Decision], overflow: Flag, numbers: list[Tensor]
+    ) -> Flag:
+        """Writes the site's part of the row. Returns whether the step is bad by now."""
+        ops, forward = self.ops, self._forward
+        flags = [
+            _any([decision.withhold, rejection]) if rule.takes_back else np.False_
+            for rule, decision, rejection in zip(
+                self._plan.rules, decisions, self._rejections(), strict=True
+            )
+        ]
+        bad = self._any_bad(flags)
+        applied = ~_any([bad, overflow])
+        if site.returned and set(map(id, site.variables)).isdisjoint(map(id, forward.state)):
+            applied = np.True_  # No write to these weights was seen, so none can be taken back.
+        rest = [applied, bad, forward.bad_loss, *flags, *numbers]
+        holder = Holder()
+        if ops.scope() != self.scope:
+            holder = ops.nested_holder(self.scope, ops.join([0.0, *rest]))
+        earlier = holder.read()  # In a loop, the last pass's.
+        values = ops.join([1 if earlier is None else earlier[row.CALLS] + 1, *rest])
+        # A later pass must not hide a bad one.
+        holder.write(
+            values if earlier is None else ops.xp.where(earlier[row.BAD] > 0, earlier, values)
+        )
+        self._holders.append(holder)
+        self.sites.append(site)
+        if site.optimizer is not None:
+            self._names.name(site.optimizer)
+        return bad
+
+    def _rejections(self) -> list[Flag]:
+        return [rule.rejects(self._forward.bad) for rule in self._plan.rules]
+
+    def _any_bad(self, flags: list[Flag]) -> Flag:
+        earlier = self._holders if self._plan.takes_back else []
+        return _any([*flags, *(holder.read()[row.BAD] > 0 for holder in earlier)])
 
     def _as_applied(
-        self, gradients: list[Tensor], scale: Any, accumulations: list[optimizers.Accumulation]
+        self, gradients: list[Tensor], scale: Tensor, accumulations: list[optimizers.Accumulation]
     ) -> list[Tensor]:
-        backend = self.backend
-        values = [backend.as_gradient(gradient) for gradient in gradients]
+        ops = self.ops
+        values = [ops.as_gradient(gradient) for gradient in gradients]
         if scale is not None:
             inverse = 1.0 / scale
-            values = [backend.times(value, inverse) for value in values]
+            values = [ops.times(value, inverse) for value in values]
         for accumulation in accumulations:
             for position, accumulator in accumulation.accumulators.items():
-                total = backend.dense(values[position])
+                total = ops.dense(values[position])
                 if accumulator is not None:
-                    total = total + backend.as_gradient(accumulator)
+                    total = total + ops.as_gradient(accumulator)
                 values[position] = total / accumulation.steps
         return values
 
-    def _summed_sizes(self, site: Site, norms: Tensor) -> Tensor:
-        """Keras sums the squares of all variables in the widest of their types."""
-        if len(site.narrow) == len(site.variables):
-            return self.backend.join([global_norm(self.backend, norms)] * len(site.narrow))
-        return self.backend.join([norms[i] for i in site.narrow])
-
-    def _gather(
-        self, losses: Sequence[Any] | None, *groups: Sequence[Any]
-    ) -> tuple[_Forward, list[Tensor]]:
-        """Fetches the forward pass's evidence together with `groups`, in one transfer."""
-        backend, xp = self.backend, self.backend.xp
+    def _gather(self, losses: Sequence[Tensor] | None, *groups: Sequence[Tensor]) -> list[Tensor]:
+        """Fetches `groups`, and in the same transfer what the forward pass has shown."""
+        ops, xp = self.ops, self.ops.xp
         if losses is None:
             losses = [notes.own_loss() for notes in self.notes]
         losses = [loss for loss in losses if loss is not None]
         objectives, state = [], []
-        if self.plan.guard or self._dry_run:
+        if self._plan.takes_back or self._plan.is_dry:
             objectives = [*losses, *(o for notes in self.notes for o in notes.objectives())]
-        if self.plan.guard:
+        if self._plan.takes_back:
             state = [entry for entry in self.read_state() if _can_be_nan(entry[0].dtype)]
-        *vectors, sizes, objective_taints, before, after = backend.gather(
+        *vectors, sizes, objective_taints, before, after = ops.gather(
             *groups,
             [_total(self.rows or [1]), _total(losses) / len(losses) if losses else 0.0],
-            backend.taints(objectives),
+            ops.taints(objectives),
             self._state_taints([before for _, before, _ in state]),
             self._state_taints([after for _, _, after in state]),
         )
         bad_loss = ~xp.all(xp.isfinite(objective_taints)) if objectives else np.False_
         # What was not finite before, such as a constant mask, is not this batch's fault.
         bad_state = xp.isfinite(before) & ~xp.isfinite(after)
-        self._forward = _Forward(
-            loss=sizes[1] if losses else None,
-            rows=sizes[0],
-            bad_loss=bad_loss,
-            state=[variable for variable, _, _ in state],
-            bad_state=bad_state,
-            bad=_any([xp.any(bad_state), bad_loss]) if state else bad_loss,
-        )
-        return self._forward, vectors
+        bad = _any([xp.any(bad_state), bad_loss]) if state else bad_loss
+        loss, variables = sizes[1] if losses else None, [variable for variable, _, _ in state]
+        self._forward = _Forward(loss, sizes[0], bad_loss, variables, bad_state, bad)
+        return vectors
 
     def _state_taints(self, variables: list[list[Tensor]]) -> list[Tensor]:
-        taints = iter(self.backend.taints([value for values in variables for value in values]))
+        taints = iter(self.ops.taints([value for values in variables for value in values]))
         return [_total([next(taints) for _ in values]) for values in variables]
 
-    def _any_bad(self, *flags: Any) -> Any:
-        rows = [holder.read() for holder in self._holders]
-        return _any([*flags, *(row[layout.BAD] > 0 for row in rows if row is not None)])
-
-    def _clip_factors(
-        self,
-        optimizer: Any,
-        norms: Tensor,
-        accumulations: list[optimizers.Accumulation],
-        due: Tensor,
-    ) -> list[Any]:
-        backend, xp = self.backend, self.backend.xp
-        slot = self._optimizer_names.index(optimizer)
-        if slot >= MOST_CLIPPED_OPTIMIZERS:
-            raise RuntimeError(
-                f"GradientAutoClip handles at most {MOST_CLIPPED_OPTIMIZERS} optimizers in a "
-                "step. Give these optimizers a `global_clipnorm` instead."
-            )
-        waiting = {p: i for i, a in enumerate(accumulations) for p in a.accumulators}
-        positions = range(norms.shape[0])
-        if waiting:
-            updating = backend.join([due[waiting[p]] if p in waiting else 1.0 for p in positions])
-            norms = xp.where(updating > 0, norms, xp.zeros_like(norms))
-        pair = backend.join([global_norm(backend, norms), self._settings[slot]])
-        norm, limit = pair[0], pair[1]
-        one = xp.ones_like(norm)
-        factor = xp.where(xp.isfinite(norm) & (norm > limit), limit / norm, one)
-        by_accumulation = [xp.where(due[i] > 0, factor, one) for i in range(len(accumulations))]
-        return [by_accumulation[waiting[p]] if p in waiting else factor for p in positions]
-
-    def _new_holder(self, like: Callable[[], Tensor]) -> Holder:
-        if self.backend.scope() == self.scope:
-            return Holder()
-        return self.backend.nested_holder(self.scope, like())
-
     def _keep(self, gradients: list[Tensor]) -> None:
-        if self.backend.scope() == self.scope:
+        if self.ops.scope() == self.scope:
             self._gradients.append(lambda: gradients)
             return
         holders = []
-        for value in map(self.backend.dense, gradients):
-            holders.append(self.backend.nested_holder(self.scope, value))
+        for value in map(self.ops.dense, gradients):
+            holders.append(self.ops.nested_holder(self.scope, value))
             holders[-1].write(value)
         self._gradients.append(lambda: [holder.read() for holder in holders])
-
-
-def _largest_element(gradient: Tensor) -> Tensor:
-    return keras.ops.max(keras.ops.abs(gradient), initial=0.0)
 
 
 def _can_be_nan(dtype: str) -> bool:
     return "float" in dtype or "complex" in dtype
 
 
-def _total(values: Sequence[Any]) -> Any:
+def _total(values: Sequence[Tensor]) -> Tensor:
     return functools.reduce(operator.add, values)
 
 
-def _any(flags: Sequence[Any]) -> Any:
-    """A logical or that leaves constant `False`s out of the trace."""
+def _any(flags: Sequence[Flag]) -> Flag:
+    """A logical or that leaves constants out of the trace."""
     tensors = [flag for flag in flags if flag is not np.False_]
+    if any(flag is np.True_ for flag in tensors):
+        return np.True_
     return functools.reduce(operator.or_, tensors) if tensors else np.False_
-
-
-def _neither(first: Any, second: Any) -> Any:
-    return ~_any([first, second])

@@ -5,21 +5,22 @@ from typing import Any
 
 import keras
 
-from keras_gradcb._backend.protocol import Backend, Holder, Tensor
 from keras_gradcb._keras.patches import Handlers
+from keras_gradcb._step.ops import Holder, Ops
+from keras_gradcb._step.records import Tensor
 
 
 class LossNotes:
     """The losses that one replica has shown so far in a step."""
 
-    def __init__(self, backend: Backend, can_nest: bool) -> None:
-        self._backend = backend
-        self._scope = backend.scope()
+    def __init__(self, ops: Ops, can_nest: bool) -> None:
+        self._ops = ops
+        self._scope = ops.scope()
         self._can_nest = can_nest
         self._objectives: list[tuple[Any, Tensor]] = []
         self._scaled = False
-        self._updates: dict[Any, Holder] = {}
-        self._results: list[tuple[Any, Tensor]] = []
+        self._updates: dict[keras.Metric, Holder] = {}
+        self._results: list[tuple[keras.Metric, Tensor]] = []
 
     def handlers(self, custom_step: bool) -> Handlers:
         mean = keras.metrics.Mean
@@ -30,15 +31,15 @@ class LossNotes:
         """Notes a value that is being differentiated."""
         # Once a loss is scaled, its overflow is the scaler's business.
         if about_to_scale or not self._scaled:
-            scope = self._backend.scope()
+            scope = self._ops.scope()
             self._objectives += [(scope, tensor) for tensor in keras.tree.flatten(value)]
         self._scaled |= about_to_scale
 
     def objectives(self) -> list[Tensor]:
         """The noted values that can be read from here."""
-        here = self._backend.scope()
+        here = self._ops.scope()
         return [
-            self._backend.as_gradient(value)
+            self._ops.as_gradient(value)
             for scope, value in self._objectives
             if keras.ops.is_tensor(value) and scope in (self._scope, here)
         ]
@@ -61,30 +62,30 @@ class LossNotes:
             self._objectives += [(self._scope, self.own_loss(logs, key)) for key in keys]
 
     def _shows_all_means_elsewhere(self, logs: dict) -> bool:
-        """Whether no running mean can be behind a value that is not known as one."""
+        """Whether each running mean is logged under some other key, so that this is none."""
         shown = {id(value) for value in logs.values()}
         elsewhere = {tracker for tracker, result in self._results if id(result) in shown}
         return all(t in elsewhere for t in [*self._updates, *(t for t, _ in self._results)])
 
-    def _on_update(self, original: Callable, metric: Any, *args: Any, **kwargs: Any) -> Any:
-        scope = self._backend.scope()
+    def _on_update(
+        self, original: Callable, metric: keras.Metric, *args: Any, **kwargs: Any
+    ) -> Any:
+        scope = self._ops.scope()
         if type(metric) is keras.metrics.Mean and (scope == self._scope or self._can_nest):
             value = self._mean(args[0] if args else kwargs["values"])
             holder = (
-                Holder()
-                if scope == self._scope
-                else self._backend.nested_holder(self._scope, value)
+                Holder() if scope == self._scope else self._ops.nested_holder(self._scope, value)
             )
             holder.write(value)
             self._updates[metric] = holder
         return original(metric, *args, **kwargs)
 
-    def _on_result(self, original: Callable, metric: Any) -> Any:
+    def _on_result(self, original: Callable, metric: keras.Metric) -> Any:
         result = original(metric)
         if type(metric) is keras.metrics.Mean:
             self._results.append((metric, result))
         return result
 
     def _mean(self, values: Any) -> Tensor:
-        values = self._backend.as_gradient(values)
+        values = self._ops.as_gradient(values)
         return values if len(values.shape) == 0 else keras.ops.mean(values)

@@ -1,8 +1,13 @@
 """L2 norms that neither underflow nor overflow, at the price of one read on an ordinary step."""
 
+import math
 from collections.abc import Sequence
+from types import ModuleType
 
-from keras_gradcb._backend.protocol import Backend, Tensor
+import numpy as np
+
+from keras_gradcb._step.ops import Ops
+from keras_gradcb._step.records import Tensor
 
 # Below this sum, squares lost to float32 underflow could matter.
 _SMALLEST_EXACT_SUM = 1e-24
@@ -10,25 +15,35 @@ _SMALLEST_EXACT_SUM = 1e-24
 _SHIFT = 2.0**80
 
 
-def norms_from_squares(backend: Backend, gradients: Sequence[Tensor], squares: Tensor) -> Tensor:
+def norms_from_squares(ops: Ops, gradients: Sequence[Tensor], squares: Tensor) -> Tensor:
     """Takes the roots, and reads the gradients again only if a sum was out of range."""
-    xp = backend.xp
+    xp = ops.xp
     tiny, huge = squares < _SMALLEST_EXACT_SUM, xp.isinf(squares)
 
     def rescaled() -> Tensor:
         one = xp.ones_like(squares)
         factors = xp.where(tiny, one * _SHIFT, xp.where(huge, one / _SHIFT, one))
-        sums = backend.rescaled_squares(gradients, squares, factors)
+        sums = ops.rescaled_squares(gradients, squares, factors)
         # XLA turns a constant zero's (0 * shift)² into 0 * shift², which is NaN.
         norms = xp.where(tiny & xp.isnan(sums), squares, xp.sqrt(sums) / factors)
         # A finite gradient must never read as infinite, even if its norm is beyond float32.
         return xp.where(xp.isinf(norms) & xp.isfinite(sums), one * 3.4e38, norms)
 
-    return backend.cond(xp.any(tiny | huge), rescaled, lambda: xp.sqrt(squares))
+    return ops.cond(xp.any(tiny | huge), rescaled, lambda: xp.sqrt(squares))
 
 
-def global_norm(backend: Backend, norms: Tensor) -> Tensor:
-    xp = backend.xp
-    largest = xp.max(norms)
-    unit = xp.where(largest > 0, largest, xp.ones_like(largest))
-    return unit * xp.sqrt(xp.sum((norms / unit) ** 2))
+def l2_norm(values: Tensor, xp: ModuleType) -> Tensor:
+    """Of a small vector. Dividing by the largest element keeps the squares in range."""
+    largest = xp.max(xp.abs(values))
+    unit = xp.where((largest > 0) & xp.isfinite(largest), largest, xp.ones_like(largest))
+    return unit * xp.sqrt(xp.sum(xp.abs(values / unit) ** 2))
+
+
+@np.errstate(all="ignore")
+def array_norm(array: np.ndarray) -> float:
+    """Of an array of any size, which is read once if its squares are in range."""
+    flat = array.ravel(order="K")
+    square = float(np.vdot(flat, flat).real)
+    if _SMALLEST_EXACT_SUM < square < math.inf or not flat.size:
+        return math.sqrt(square)
+    return float(l2_norm(flat * np.ones(1), np))  # In float64, as the norm may be beyond float32.

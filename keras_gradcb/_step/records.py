@@ -1,10 +1,14 @@
 """The records that travel from a train step to the callbacks."""
 
 import dataclasses
-import enum
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
 
+import keras
 import numpy as np
+
+Tensor: TypeAlias = Any  # The backend's own type.
+Batch: TypeAlias = Any  # Tensors in the structure that `train_step` gets.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +31,7 @@ class GradientReport:
         loss_scale: The loss scale that was taken out, or `None`.
         nonfinite: Names whose gradient holds NaN or Inf.
         missing: Names whose gradient is `None`.
-        applied: False if the NaN check or the loss scaler withheld the update.
+        applied: False if a callback or the loss scaler withheld the update.
         optimizer_norms: Optimizer's name to the global norm of its share.
     """
 
@@ -46,69 +50,86 @@ class GradientReport:
     optimizer_norms: dict[str, float]
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """What the step is compiled to do besides measuring norms."""
+@dataclasses.dataclass
+class Withheld:
+    """Why a batch was withheld. `GradientResult` describes the fields."""
 
-    guard: bool = False
-    rewind_seeds: bool = False
-    clip: bool = False
-    gradients: bool = False
-
-    def __or__(self, other: "Plan") -> "Plan":
-        return Plan(
-            *(a or b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
-
-
-class Wants(enum.IntFlag):
-    """What a callback needs from one particular step. Any of these runs that step on its own."""
-
-    NOTHING = 0
-    GRADIENTS = enum.auto()
-    WEIGHTS = enum.auto()
-    BATCH = enum.auto()
-    THRESHOLDS = enum.auto()
-
-
-@dataclasses.dataclass(frozen=True)
-class Fault:
-    """Why the guard found a batch bad, and what it could not take back."""
-
+    by: tuple[str, ...]
     nonfinite: tuple[str, ...]
     too_large: tuple[str, ...]
     state: tuple[str, ...]
-    loss: bool
-    standing_optimizers: tuple[str, ...]
-    weights_written: bool  # By an update of the step's own that went unseen.
-    overlaps: bool  # The step itself also wrote weights of a standing update.
-    unrestored: tuple[str, ...] = ()
+    bad_loss: bool
+    consequence: str
+    can_replay: bool
+    data: Batch = None
 
 
 @dataclasses.dataclass(slots=True)
-class Measurement:
-    """One batch. Under gradient accumulation only some batches complete a step."""
+class GradientResult:
+    """All that is known of one batch, as `GradientCallback.on_gradient_result` gets it.
+
+    The callbacks share it, so read it only. Attributes that `GradientReport` has too mean the same.
+
+    Attributes:
+        completes_step: False for a batch that only adds to accumulated gradients.
+        rows: The batch's size.
+        variables: Name to variable, for all that are trainable.
+        gradients: Name to the backend's tensor, if any callback asked for them.
+        given_norms: Optimizer's name to the norm that `clip_norm` acted on, or `None` if it made
+            no update. Unlike `optimizer_norms`, never that of gradients that the step returns.
+        withheld: `None`, unless a request withheld the batch. Then `.by` names those fields of
+            `GradientRequest`, and `.data` is the batch. `.nonfinite` and `.too_large` name the
+            variables whose gradient or its square is not finite, `.state` those that the step
+            wrote NaN or Inf to, and `.bad_loss` tells of the loss. `.consequence` says in words
+            what could not be taken back, and `.can_replay` whether the weights are as before.
+    """
 
     completes_step: bool
     applied: bool
-    norms: dict[str, float]
+    rows: int
+    norms: Mapping[str, float]
     global_norm: float
     summed_norm: float
-    optimizer_norms: dict[str, float]
-    applied_norms: dict[str, float]  # Differ from those if the step returns other gradients.
-    repeated_updates: dict[Any, int]  # For each optimizer that made more than one.
+    optimizer_norms: Mapping[str, float]
+    given_norms: Mapping[str, float | None]
     nonfinite: tuple[str, ...]
     missing: tuple[str, ...]
     loss: float | None
     loss_scale: float | None
-    rows: float
-    fault: Fault | None
-    variables: dict[str, Any]
-    gradients: dict[str, Any]  # The backend's tensors, still on the device.
+    withheld: Withheld | None
+    variables: Mapping[str, keras.Variable]
+    gradients: Mapping[str, Tensor]
     step: int = 0
     epoch: int = 0
     batch: int = 0
-    first_in_epoch: bool = False
-    short: bool = False
-    data: Any = None  # The batch itself, if it was bad.
-    scalars: dict[str, float] = dataclasses.field(default_factory=dict)  # Extra curves to log.
+
+
+@dataclasses.dataclass(slots=True)
+class StepOutputs:
+    """What one batch leaves behind: the callbacks' result, and what only we need."""
+
+    result: GradientResult
+    has_gradients: bool
+    loss_is_finite: bool  # Of every loss of the step. Checked only by a guard or a dry run.
+    repeated_updates: dict[keras.Optimizer, int]  # For each optimizer that made more than one.
+    logs: Any = None
+
+
+@dataclasses.dataclass(eq=False)
+class Foreign:
+    """State that a layer keeps in its framework's own type, made to look like a Keras variable."""
+
+    role: Literal["forward", "seeds", "weights"]
+    path: str
+    native: Any
+
+    @property
+    def value(self) -> Tensor:
+        return self.native
+
+    @property
+    def dtype(self) -> str:
+        return str(self.native.dtype)
+
+    def assign(self, value: Tensor) -> None:
+        self.native.assign(value)

@@ -1,279 +1,229 @@
 """The one small vector that a step moves to the host, and how to read it.
 
-A row is the step's header, one flag for each watched state variable, and then a part for each
-site: the site's header, a `due` flag for each of its accumulations, one norm a variable, and
-the size of each float16 gradient that the optimizer is going to square.
+A row is the step's header, a flag for each rule and for each watched state variable, and then a
+part for each site. That is the site's header, a flag for each rule, the loss scale, a `due` flag
+for each accumulation, one norm a variable, and the size of each of its `narrow` gradients.
 """
 
-import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import keras
-import numpy as np
 
 from keras_gradcb._keras.internals import native
-from keras_gradcb._keras.optimizers import squares_in
-from keras_gradcb._step.records import Fault, Measurement
-from keras_gradcb._utils.names import name_variables, unique
+from keras_gradcb._step.records import GradientResult, StepOutputs, Tensor, Withheld
+from keras_gradcb._step.rules import Rule
+from keras_gradcb._step.sites import OptimizerNames, Site
+from keras_gradcb._utils.names import listed, name_variables
 
 STEP_BAD, STEP_BAD_LOSS, STEP_LOSS, STEP_ROWS, STEP_HEADER = range(5)
-CALLS, APPLIED, BAD, BAD_LOSS, SCALE, SITE_HEADER = range(6)
-
-_LARGEST_NORM = math.sqrt(np.finfo(np.float32).max)
-_LARGEST_FLOAT64_NORM = math.sqrt(np.finfo(np.float64).max)
-LARGEST_FLOAT16_SIZE = math.sqrt(np.finfo(np.float16).max)
+CALLS, APPLIED, BAD, BAD_LOSS, SITE_HEADER = range(5)
+T = TypeVar("T")
 
 
-def _is_float16(variable: Any) -> bool:
-    return keras.backend.standardize_dtype(variable.dtype) == "float16"
-
-
-def _largest_norm(variable: Any) -> float:
-    """Above this, the gradient's square overflows in the optimizer."""
-    is_wide = any(name in str(variable.dtype) for name in ("float64", "complex128"))
-    return _LARGEST_FLOAT64_NORM if is_wide else _LARGEST_NORM
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Site:
-    """A place in the step that hands over gradients: an `apply`, or the returned logs."""
-
-    optimizer: Any
-    variables: Sequence[Any]
-    missing: Sequence[Any]
-    accumulated: Sequence[Sequence[int]]  # Positions in `variables`, for each accumulation.
-    returned: bool = False
-
-    @functools.cached_property
-    def narrow(self) -> list[int]:
-        """Positions in `variables` of those whose gradient gets squared in float16."""
-        positions = [i for i, v in enumerate(self.variables) if _is_float16(v)]
-        is_squared = positions and self.optimizer is not None and squares_in(self.optimizer)
-        return positions if is_squared else []
-
-    @functools.cached_property
-    def identity(self) -> tuple:
-        return (id(self.optimizer), self.returned, *map(id, self.variables), len(self.missing))
-
-    @functools.cached_property
-    def largest_norms(self) -> np.ndarray:
-        return np.array([_largest_norm(variable) for variable in self.variables])
-
-
-@dataclasses.dataclass(slots=True)
-class _Part:
+class _Part(NamedTuple):
     """A site's share of one row."""
 
     site: Site
-    header: list[float]
+    header: list[float]  # With the rules' flags, and last the loss scale.
     norms: dict[str, float]
     pending: list[str]  # Names that are still accumulating.
-    gradients: dict[str, Any]
+    gradients: dict[str, Tensor]
     narrow_sizes: list[float]
 
 
 class RowFormat:
     """The shape of the rows that one trace of the step gives."""
 
-    def __init__(self, model: Any, sites: list[Site], state: list[Any], has_loss: bool) -> None:
-        self.sites = sites
-        self._model = model
-        self._state = state
-        self._has_loss = has_loss
+    def __init__(
+        self,
+        model: keras.Layer,
+        rules: Sequence[Rule],
+        optimizer_names: OptimizerNames,
+        sites: list[Site],
+        state: list[keras.Variable],
+        has_loss: bool,
+    ) -> None:
+        self._model, self._rules, self._optimizers = model, rules, optimizer_names
+        self._sites, self._state, self._has_loss = sites, state, has_loss
+        self._handed = [v for site in sites for v in [*site.variables, *site.missing]]
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
-        handed = [v for site in self.sites for v in [*site.variables, *site.missing]]
-        names = name_variables(self._model, [*handed, *self._state])
+        names = name_variables(self._model, [*self._handed, *self._state])
         # A step may hand over the framework's variable instead of Keras' wrapper.
-        for variable in self._model.weights:
-            raw = id(native(variable))
-            if raw in names:
-                names[raw] = names[id(variable)]
-        return names
+        return names | {id(native(v)): names[id(v)] for v in self._model.weights}
 
     @functools.cached_property
-    def variables(self) -> dict[str, Any]:
-        """Name to variable, in the order of reports."""
-        handed = [v for site in self.sites for v in [*site.variables, *site.missing]]
-        variables: dict[str, Any] = {}
-        for variable in [*self._model.trainable_weights, *handed]:
+    def _variables(self) -> dict[str, keras.Variable]:
+        """In the order of reports."""
+        variables: dict[str, keras.Variable] = {}
+        for variable in [*self._model.trainable_weights, *self._handed]:
             variables.setdefault(self._names[id(variable)], variable)
         return variables
 
     @functools.cached_property
     def _site_names(self) -> list[list[str]]:
-        return [[self._names[id(v)] for v in site.variables] for site in self.sites]
+        return [[self._names[id(v)] for v in site.variables] for site in self._sites]
 
     @functools.cached_property
     def _is_one_ordered_site(self) -> bool:
-        return self._site_names == [list(self.variables)]
+        return self._site_names == [list(self._variables)]
 
-    def measurement(
-        self, values: list[float], gradients: Sequence[Any], optimizer_names: "OptimizerNames"
-    ) -> Measurement:
-        parts = self._parts(values, gradients)
+    def read(
+        self, row: list[float], gradients: Sequence[Tensor], unrestored: Sequence[str] = ()
+    ) -> StepOutputs:
+        """`unrestored` names what a withheld step wrote, unseen until it was too late."""
+        parts = self._parts(row, gradients)
         shown = [part for part in parts if part.site.returned] or parts
         updates = [part for part in parts if not part.site.returned] or parts
-
         norms, tensors = self._merge(shown)
         summed_norm = sum(norms.values())
-        nonfinite: tuple[str, ...] = ()
-        if not math.isfinite(summed_norm):
-            nonfinite = tuple(name for name, norm in norms.items() if not math.isfinite(norm))
-
-        applied_norms = optimizer_norms = _by_optimizer(updates, optimizer_names)
+        given_norms = optimizer_norms = self._by_optimizer(updates)
         if shown and shown[0].site.returned:
-            optimizer_norms = _by_optimizer(updates, optimizer_names, norms)
-
+            optimizer_norms = self._by_optimizer(updates, norms)
         applied = all(part.header[APPLIED] for part in updates)
         # A batch that an accumulating optimizer never saw leaves its step pending.
         dropped = not applied and any(part.site.accumulated for part in updates)
         missing = {self._names[id(v)] for part in shown for v in part.site.missing} - norms.keys()
-        return Measurement(
+        result = GradientResult(
             completes_step=bool(norms) and not dropped,
             applied=applied,
+            rows=int(row[STEP_ROWS]),
             norms=norms,
             global_norm=_global_norm(norms),
             summed_norm=summed_norm,
             optimizer_norms=optimizer_norms,
-            applied_norms=applied_norms,
-            repeated_updates=_repeated_updates(parts),
-            nonfinite=nonfinite,
-            missing=tuple(name for name in self.variables if name in missing) if missing else (),
-            loss=values[STEP_LOSS] if self._has_loss else None,
-            loss_scale=next((p.header[SCALE] for p in updates if p.header[SCALE]), None),
-            rows=values[STEP_ROWS],
-            fault=self._fault(values, parts, optimizer_names) if values[STEP_BAD] else None,
-            variables=self.variables,
+            given_norms={name: given_norms.get(name) for name in self._optimizers.names.values()},
+            nonfinite=() if math.isfinite(summed_norm) else _nonfinite(norms),
+            missing=self._in_order(missing),
+            loss=row[STEP_LOSS] if self._has_loss else None,
+            loss_scale=next((part.header[-1] for part in updates if part.header[-1]), None),
+            withheld=self._withheld(row, parts, unrestored) if row[STEP_BAD] else None,
+            variables=self._variables,
             gradients=tensors,
         )
+        return StepOutputs(result, bool(self._sites), not row[STEP_BAD_LOSS], _repeats(parts))
 
-    def _merge(self, parts: list[_Part]) -> tuple[dict[str, float], dict[str, Any]]:
+    def _parts(self, row: list[float], gradients: Sequence[Tensor]) -> list[_Part]:
+        """The sites that ran."""
+        parts, tensors = [], iter(gradients)
+        end = STEP_HEADER + len(self._rules) + len(self._state)
+        for site, names in zip(self._sites, self._site_names, strict=True):
+            lengths = SITE_HEADER + len(self._rules) + 1, len(site.accumulated), len(names)
+            start, flags, norms, sizes = itertools.accumulate(lengths, initial=end)
+            end = sizes + len(site.narrow)
+            kept = dict(zip(names, tensors, strict=False))
+            if row[start + CALLS]:
+                groups = zip(row[flags:norms], site.accumulated, strict=True)
+                pending = [
+                    names[position] for due, group in groups if not due for position in group
+                ]
+                named = dict(zip(names, row[norms:sizes], strict=True))
+                parts.append(_Part(site, row[start:flags], named, pending, kept, row[sizes:end]))
+        return parts
+
+    def _merge(self, parts: list[_Part]) -> tuple[dict[str, float], dict[str, Tensor]]:
         """The norms, in the order of reports, and the gradients."""
         if self._is_one_ordered_site and parts and not parts[0].pending:
             return parts[0].norms, parts[0].gradients
         norms: dict[str, float] = {}
-        tensors: dict[str, Any] = {}
+        tensors: dict[str, Tensor] = {}
         for part in parts:
             # A variable that is updated twice shows its last gradient, unless one was bad.
-            left_out = part.pending + [n for n, norm in norms.items() if not math.isfinite(norm)]
+            left_out = [*part.pending, *_nonfinite(norms)]
             norms.update(_without(part.norms, left_out))
             tensors.update(_without(part.gradients, left_out))
-        return {name: norms[name] for name in self.variables if name in norms}, tensors
+        return {name: norms[name] for name in self._variables if name in norms}, tensors
 
-    def _parts(self, values: list[float], gradients: Sequence[Any]) -> list[_Part]:
-        """The sites that ran."""
-        parts = []
-        start, first_gradient = STEP_HEADER + len(self._state), 0
-        for site, names in zip(self.sites, self._site_names, strict=True):
-            flags = start + SITE_HEADER
-            norms = flags + len(site.accumulated)
-            sizes = norms + len(names)
-            end = sizes + len(site.narrow)
-            if values[start + CALLS]:
-                pending = [
-                    names[position]
-                    for due, positions in zip(values[flags:norms], site.accumulated, strict=True)
-                    if not due
-                    for position in positions
-                ]
-                tensors = gradients[first_gradient : first_gradient + len(names)]
-                parts.append(
-                    _Part(
-                        site,
-                        values[start:flags],
-                        dict(zip(names, values[norms:sizes], strict=True)),
-                        pending,
-                        dict(zip(names, tensors, strict=False)),
-                        values[sizes:end],
-                    )
-                )
-            start, first_gradient = end, first_gradient + len(names)
-        return parts
-
-    def _fault(self, values: list[float], parts: list[_Part], names: "OptimizerNames") -> Fault:
-        norms = [item for part in parts for item in part.norms.items()]
-        nonfinite = {name for name, norm in norms if not math.isfinite(norm)}
-        too_large = {name for name, norm in norms if norm > _largest_norm(self.variables[name])}
+    def _by_optimizer(
+        self, parts: list[_Part], instead: dict[str, float] | None = None
+    ) -> dict[str, float]:
+        """The global norm of each optimizer's variables, from its own norms or those `instead`."""
+        result: dict[str, float] = {}
         for part in parts:
-            sizes = zip(part.site.narrow, part.narrow_sizes, strict=True)
-            large = [part.site.variables[i] for i, size in sizes if size > LARGEST_FLOAT16_SIZE]
-            too_large.update(self._names[id(variable)] for variable in large)
-        flags = values[STEP_HEADER : STEP_HEADER + len(self._state)]
+            share = _without(part.norms, part.pending)
+            if instead is not None:
+                share = {name: instead[name] for name in share if name in instead}
+            if share and part.site.optimizer is not None:
+                name = self._optimizers.name(part.site.optimizer)
+                if math.isfinite(result.get(name, 0.0)):
+                    result[name] = _global_norm(share)
+        return result
+
+    def _in_order(self, names: set[str]) -> tuple[str, ...]:
+        return tuple(name for name in self._variables if name in names) if names else ()
+
+    def _withheld(
+        self, row: list[float], parts: list[_Part], unrestored: Sequence[str]
+    ) -> Withheld:
+        nonfinite = {name for part in parts for name in _nonfinite(part.norms)}
+        too_large = {
+            self._names[id(part.site.variables[position])]
+            for part in parts
+            for position in part.site.too_large(list(part.norms.values()), part.narrow_sizes)
+        }
+        flags = [row[STEP_HEADER:], *(part.header[SITE_HEADER:] for part in parts)]
+        by = (rule.name for i, rule in enumerate(self._rules) if any(f[i] for f in flags))
+        state = itertools.compress(self._state, row[STEP_HEADER + len(self._rules) :])
         # In a loop, the calls before the bad one were applied.
         standing = [part.site for part in parts if part.header[APPLIED] or part.header[CALLS] > 1]
-        return Fault(
-            nonfinite=tuple(name for name in self.variables if name in nonfinite),
-            too_large=tuple(name for name in self.variables if name in too_large - nonfinite),
-            state=tuple(
-                self._names[id(v)] for v, bad in zip(self._state, flags, strict=True) if bad
-            ),
-            loss=bool(values[STEP_BAD_LOSS] or any(part.header[BAD_LOSS] for part in parts)),
-            standing_optimizers=tuple(
-                dict.fromkeys(names[s.optimizer] for s in standing if s.optimizer is not None)
-            ),
-            weights_written=bool(standing) and all(site.returned for site in self.sites),
-            overlaps=not {id(v) for site in standing for v in site.variables}.isdisjoint(
-                map(id, self._state)
-            ),
+        is_unseen = bool(standing) and all(site.returned for site in self._sites)
+        return Withheld(
+            by=tuple(dict.fromkeys(by)),
+            nonfinite=self._in_order(nonfinite),
+            too_large=self._in_order(too_large - nonfinite),
+            state=tuple(self._names[id(variable)] for variable in state),
+            bad_loss=bool(row[STEP_BAD_LOSS] or any(part.header[BAD_LOSS] for part in parts)),
+            consequence=_UNSEEN_WRITES if is_unseen else self._consequence(standing, unrestored),
+            can_replay=not (is_unseen or unrestored),
         )
 
+    def _consequence(self, standing: list[Site], unrestored: Sequence[str]) -> str:
+        changes = []
+        if used := dict.fromkeys(s.optimizer for s in standing if s.optimizer is not None):
+            names = listed(list(map(self._optimizers.name, used)))
+            overlaps = {id(v) for s in standing for v in s.variables} & set(map(id, self._state))
+            doubt = ", though perhaps not in weights that the step also writes itself"
+            changes.append(
+                f"The update that {names} made earlier in the step stands{doubt * bool(overlaps)}."
+            )
+        if unrestored:
+            changes.append(
+                f"The step wrote {listed(unrestored)} in place for the first time, which could "
+                "not be taken back."
+            )
+        return " ".join([*changes, f"No {'other ' if changes else ''}weight was changed."])
 
-def _by_optimizer(
-    parts: list[_Part], names: "OptimizerNames", instead: dict[str, float] | None = None
-) -> dict[str, float]:
-    """The global norm of each optimizer's variables, from its own norms or those `instead`."""
-    result: dict[str, float] = {}
-    for part in parts:
-        share = _without(part.norms, part.pending)
-        if instead is not None:
-            share = {name: instead[name] for name in share if name in instead}
-        if share and part.site.optimizer is not None:
-            name = names[part.site.optimizer]
-            if math.isfinite(result.get(name, 0.0)):
-                result[name] = _global_norm(share)
-    return result
+
+_UNSEEN_WRITES = (
+    "This `train_step` writes the weights in a way that cannot be seen, so its update could not "
+    "be withheld. Use `assign` or a Keras optimizer to keep the model whole."
+)
 
 
-def _repeated_updates(parts: list[_Part]) -> dict[Any, int]:
-    counts: dict[Any, int] = {}
+def _repeats(parts: list[_Part]) -> dict[keras.Optimizer, int]:
+    counts: Counter[keras.Optimizer] = Counter()
     for part in parts:
         if part.site.optimizer is not None and len(part.pending) < len(part.norms):
-            optimizer = part.site.optimizer
-            counts[optimizer] = counts.get(optimizer, 0) + int(part.header[CALLS])
+            counts[part.site.optimizer] += int(part.header[CALLS])
     return {optimizer: count for optimizer, count in counts.items() if count > 1}
 
 
-def _global_norm(norms: dict[str, float]) -> float:
+def _nonfinite(norms: Mapping[str, float]) -> tuple[str, ...]:
+    return tuple(name for name, norm in norms.items() if not math.isfinite(norm))
+
+
+def _global_norm(norms: Mapping[str, float]) -> float:
     result = math.hypot(*norms.values())
     # `hypot` prefers Inf to NaN.
     return result if result != math.inf else sum(norms.values())
 
 
-def _without(values: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    if not names:
-        return values
+def _without(values: dict[str, T], names: list[str]) -> dict[str, T]:
     left_out = set(names)
-    return {name: value for name, value in values.items() if name not in left_out}
-
-
-class OptimizerNames:
-    """Unique names for optimizers, in the order in which a step first used them."""
-
-    def __init__(self) -> None:
-        self.optimizers: list[Any] = []
-        self.names: list[str] = []
-
-    def index(self, optimizer: Any) -> int:
-        if optimizer not in self.optimizers:
-            self.optimizers.append(optimizer)
-            self.names = unique([*self.names, optimizer.name])
-        return self.optimizers.index(optimizer)
-
-    def __getitem__(self, optimizer: Any) -> str:
-        index = self.index(optimizer)
-        return self.names[index]
+    return {n: value for n, value in values.items() if n not in left_out} if names else values

@@ -1,48 +1,26 @@
 """Everything in a model that a train step can change. The guard and the dry run put it back."""
 
-import dataclasses
+import contextlib
 import functools
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Sequence
 
 import keras
 
-from keras_gradcb._backend import backend
 from keras_gradcb._keras import internals, optimizers
 from keras_gradcb._keras.table import private
-
-Role = Literal["forward", "seeds", "weights"]
-
-
-@dataclasses.dataclass(eq=False)
-class Foreign:
-    """State that a layer keeps in its framework's own type, made to look like a Keras variable."""
-
-    role: Role
-    path: str
-    native: Any
-
-    @property
-    def value(self) -> Any:
-        return self.native
-
-    @property
-    def dtype(self) -> str:
-        return str(self.native.dtype)
-
-    def assign(self, value: Any) -> None:
-        self.native.assign(value)
+from keras_gradcb._step.ops import Ops
+from keras_gradcb._step.records import Foreign
 
 
 class ModelState:
     """A model's variables as they are now, by what a step does to them."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, ops: Ops, model: keras.Model) -> None:
+        self._ops, self._model = ops, model
         self.layers = internals.layers(model)
 
     @functools.cached_property
-    def forward(self) -> list[Any]:
+    def forward(self) -> list[keras.Variable]:
         """What an ordinary forward pass writes, such as batch-norm statistics."""
         found = []
         for layer in self.layers:
@@ -57,7 +35,7 @@ class ModelState:
         return _distinct([*found, *self._foreign_in("forward")])
 
     @functools.cached_property
-    def metrics(self) -> list[Any]:
+    def metrics(self) -> list[keras.Variable]:
         # A model's `metrics` leaves out those of inner models, and an override may list only some.
         metrics = [*self._model.metrics]
         for layer in self.layers:
@@ -67,14 +45,14 @@ class ModelState:
         return _distinct(v for metric in metrics for v in metric.variables)
 
     @functools.cached_property
-    def seeds(self) -> list[Any]:
+    def seeds(self) -> list[keras.Variable]:
         generators = [g for layer in self.layers for g in private(layer, "_seed_generators")]
         generators.append(internals.global_seed_generator())
         states = [generator.state for generator in generators if generator is not None]
         return _distinct([*states, *self._foreign_in("seeds")])
 
     @functools.cached_property
-    def weights(self) -> list[Any]:
+    def weights(self) -> list[keras.Variable]:
         """The rest, trainable or frozen. Few steps write these other than through an optimizer,
         so they are copied only when one does."""
         found = self._foreign_in("weights")
@@ -85,21 +63,33 @@ class ModelState:
         return _distinct(v for v in found if id(v) not in forward)
 
     @functools.cached_property
-    def optimizer_variables(self) -> list[Any]:
+    def optimizer_variables(self) -> list[keras.Variable]:
         """Like `weights`: a step may set a learning rate itself."""
         return _distinct(v for o in optimizers.optimizers_of(self._model) for v in o.variables)
 
     @property
-    def everything(self) -> list[Any]:
+    def everything(self) -> list[keras.Variable]:
         return [*self.forward, *self.metrics, *self.seeds, *self.weights, *self.optimizer_variables]
 
     @functools.cached_property
     def _foreign(self) -> list[Foreign]:
-        return [item for layer in self.layers for item in backend().foreign_state(layer)]
+        return [item for layer in self.layers for item in self._ops.foreign_state(layer)]
 
-    def _foreign_in(self, role: Role) -> list[Any]:
+    def _foreign_in(self, role: str) -> list[keras.Variable]:
         return [item for item in self._foreign if item.role == role]
 
 
-def _distinct(variables: Iterable[Any]) -> list[Any]:
+@contextlib.contextmanager
+def preserving(ops: Ops, variables: Sequence[keras.Variable]) -> Iterator[None]:
+    """Puts the variables back after a dry run."""
+    # A dry run donates no buffers.
+    values = [v.value if ops.is_stateless else ops.copy(v.value) for v in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+
+def _distinct(variables: Iterable[keras.Variable]) -> list[keras.Variable]:
     return list({id(v): v for v in variables}.values())

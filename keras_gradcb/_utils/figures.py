@@ -1,14 +1,26 @@
 """What all plots share. Figures are made without pyplot, so none is shown or kept alive."""
 
 import functools
+import importlib
 import io
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
-from keras_gradcb._utils.extras import require
-
 _MOST_ROW_LABELS = 40
+
+
+def require(module_name: str) -> ModuleType:
+    """Imports a module of the `plot` extra, or says how to install it."""
+    try:
+        return importlib.import_module(module_name)
+    except ImportError as error:
+        package = module_name.partition(".")[0]
+        raise ImportError(
+            f"Drawing needs {package}, which is part of keras_gradcb's `plot` extra. "
+            f'Run `pip install {package}`, or `pip install ".[plot]"` in a clone of keras-gradcb.'
+        ) from error
 
 
 @functools.cache

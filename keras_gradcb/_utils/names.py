@@ -1,7 +1,7 @@
 """Stable names for variables, and the `variables=` argument."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -60,7 +60,7 @@ class Selection:
         # A copied variable would belong to no model.
         return self
 
-    def pick(self, variables: dict[str, Any], must_match: bool = True) -> list[str]:
+    def pick(self, variables: Mapping[str, keras.Variable], must_match: bool = True) -> list[str]:
         """The chosen names, in order. With `must_match`, every entry must match something."""
         if self._everything:
             return list(variables)
@@ -83,10 +83,13 @@ class Chosen:
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        self._offered: dict[str, Any] | None = None
+        self._offered: Mapping[str, keras.Variable] | None = None
         self._names: list[str] = []
 
-    def among(self, variables: dict[str, Any]) -> list[str]:
+    def __reduce__(self) -> tuple:
+        return Chosen, (self._selection,)  # A copy holds none of the model's variables.
+
+    def among(self, variables: Mapping[str, keras.Variable]) -> list[str]:
         if variables is not self._offered:
             self._names = self._selection.pick(variables, must_match=self._offered is None)
             self._offered = variables

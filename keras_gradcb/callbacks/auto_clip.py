@@ -3,10 +3,10 @@
 import bisect
 import collections
 import math
-from collections.abc import Sequence
 
-from keras_gradcb._fit.run import DECIDES
-from keras_gradcb._step.records import Measurement, Plan, Wants
+from keras_gradcb._fit.connect import always
+from keras_gradcb._fit.request import GradientRequest
+from keras_gradcb._step.records import GradientResult
 from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.base import GradientCallback
 
@@ -58,53 +58,41 @@ class GradientAutoClip(GradientCallback):
     ```
     """
 
-    _turn = DECIDES
-    _needs_fit = True
-
     def __init__(self, percentile: float = 90, *, window: int = 1000, warmup: int = 20) -> None:
         super().__init__()
         self.percentile = arguments.number("percentile", percentile, maximum=100)
         self.window = arguments.integer("window", window, 1)
         self.warmup = arguments.integer("warmup", warmup, 0)
-        self._start()
+        self._reset()
 
-    def _plan(self) -> Plan:
-        return super()._plan() | Plan(clip=True)
-
-    def _start(self) -> None:
+    def _reset(self) -> None:
         self.clipped_steps: list[int] = []
         self._windows: dict[str, _Window] = {}
         self._limits: dict[str, float] = {}
 
-    def _wants(self, step: int, first_in_epoch: bool) -> Wants:
-        return super()._wants(step, first_in_epoch) | Wants.THRESHOLDS
+    @always
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        self._reset()
 
-    def _thresholds(self, optimizer_names: Sequence[str]) -> dict[str, float]:
-        # After a `compile` in mid-fit, the new optimizer takes the old one's place in the log.
-        for name in self._windows.keys() - set(optimizer_names):
-            del self._windows[name]
-            self._limits.pop(name, None)
-        return self._limits
+    def gradient_request(self, step: int) -> GradientRequest:
+        return GradientRequest(clip_norm=self._limits)
 
-    def _observe(self, measurement: Measurement) -> None:
-        m = measurement
-        if not m.completes_step:
+    def on_gradient_result(self, result: GradientResult) -> None:
+        if not result.completes_step:
             return
-        if not m.applied_norms:
-            raise RuntimeError(
-                "GradientAutoClip clips what a Keras optimizer is given, and this `train_step` "
-                "uses none. Apply the gradients with `optimizer.apply`, or clip in the step."
-            )
-        for name, norm in m.applied_norms.items():
-            window = self._windows.setdefault(name, _Window(self.window))
-            limit = self._limits.get(name, math.inf)
-            if limit < math.inf:
-                is_first = name == next(iter(self._windows))
-                m.scalars[_TAG if is_first else f"{_TAG}/{name}"] = limit
-            if not (m.applied and math.isfinite(norm)):
+        if result.given_norms.keys() - self._windows.keys():
+            # After a `compile` in mid-fit, the new optimizer takes the old one's place in the log.
+            old = self._windows
+            self._windows = {n: old.get(n) or _Window(self.window) for n in result.given_norms}
+            self._limits = {n: limit for n, limit in self._limits.items() if n in self._windows}
+        for index, (name, window) in enumerate(self._windows.items()):
+            norm, limit = result.given_norms.get(name), self._limits.get(name, math.inf)
+            if norm is not None and limit < math.inf:
+                self.gradient_run.log(f"{_TAG}/{name}" if index else _TAG, limit)
+            if norm is None or not (result.applied and math.isfinite(norm)):
                 continue
-            if norm > limit and self.clipped_steps[-1:] != [m.step]:
-                self.clipped_steps.append(m.step)
+            if norm > limit and self.clipped_steps[-1:] != [result.step]:
+                self.clipped_steps.append(result.step)
             window.add(norm)
             if window.seen >= self.warmup:
                 # A threshold of 0 would freeze the model.

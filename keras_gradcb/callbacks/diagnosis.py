@@ -6,6 +6,9 @@ from typing import Any
 
 from keras_gradcb._analysis.diagnosis import Diagnosis, Finding, diagnose_batch
 from keras_gradcb._analysis.diagnosis.result import describe
+from keras_gradcb._fit.connect import always
+from keras_gradcb._fit.request import GradientRequest
+from keras_gradcb._step.records import Batch
 from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.base import GradientCallback
 
@@ -35,29 +38,28 @@ class GradientDiagnosis(GradientCallback):
     True
     """
 
-    _needs_fit = True
-    _transient = (*GradientCallback._transient, "_batch")
-
     def __init__(self, epoch_freq: int | str = "auto", *, verbose: int = 1) -> None:
         super().__init__()
         self.epoch_freq = arguments.integer_or("epoch_freq", epoch_freq, "auto", 1)
         self.verbose = arguments.choice("verbose", verbose, (0, 1))
-        self._start()
+        self._reset()
 
-    def _start(self) -> None:
+    def _reset(self) -> None:
         self.diagnosis: Diagnosis | None = None
-        self._batch: Any = None
+        self._batch: Batch = None
         self._epochs_done = 0
         self._is_current = False
         self._announced: set[tuple[str, str, str | None]] = set()
 
-    def _wants_batch(self) -> bool:
-        return self._batch is None
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_batch": None}
 
-    def _on_batch(self, batch: Any) -> None:
-        # The first batch is kept: it is a full one, and findings then differ only by training.
-        self._batch = batch
-        self._diagnose("at the start of training")
+    @always
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        self._reset()
+
+    def gradient_request(self, step: int) -> GradientRequest | None:
+        return GradientRequest(on_batch=self._keep_batch) if self._batch is None else None
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         super().on_epoch_end(epoch, logs)
@@ -78,6 +80,11 @@ class GradientDiagnosis(GradientCallback):
         self._batch = None
         super().on_train_end(logs)
 
+    def _keep_batch(self, batch: Batch) -> None:
+        # The first batch is a full one, and findings then differ only by training.
+        self._batch = batch
+        self._diagnose("at the start of training")
+
     def _diagnose(self, when: str) -> None:
         if self._batch is None or self._is_frozen():
             return
@@ -86,7 +93,7 @@ class GradientDiagnosis(GradientCallback):
         new = [f for f in self.diagnosis.findings if _identity(f) not in self._announced]
         self._announced.update(map(_identity, new))
         if new and self.verbose:
-            self._say("\n".join([f"GradientDiagnosis, {when}:", *map(describe, new)]))
+            self.gradient_run.print("\n".join([f"GradientDiagnosis, {when}:", *map(describe, new)]))
 
     def _is_frozen(self) -> bool:
         # A model that is not built yet has no weights at all.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_gradcb._fit.run import LOGS
-from keras_gradcb._step.records import Measurement
+from keras_gradcb._fit.connect import always
+from keras_gradcb._step.records import GradientResult
 from keras_gradcb._utils import arguments, figures
 from keras_gradcb._utils.names import Chosen, Selection
 from keras_gradcb.callbacks.base import GradientCallback
@@ -31,14 +31,11 @@ class GradientHistory(GradientCallback):
     ```
     """
 
-    _turn = LOGS
-    _transient = (*GradientCallback._transient, "_chosen")
-
     def __init__(self, update_freq: int = 1, *, variables: Any = None) -> None:
         super().__init__()
         self.update_freq = arguments.integer("update_freq", update_freq, 1)
         self._selection = Selection(variables)
-        self._start()
+        self._reset()
 
     @property
     def steps(self) -> np.ndarray:
@@ -82,20 +79,24 @@ class GradientHistory(GradientCallback):
         figure.colorbar(drawn, ax=bottom, label="log10 norm (grey: 0 or NaN)")
         return figure
 
-    def _start(self) -> None:
+    @always
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
         self._steps = array.array("q")
         self._global_norms = array.array("d")
         self._norms: dict[str, array.array] = {}
         self._chosen = Chosen(self._selection)
 
-    def _observe(self, measurement: Measurement) -> None:
-        if not measurement.completes_step:
+    def on_gradient_result(self, result: GradientResult) -> None:
+        if not result.completes_step:
             return
-        for name in self._chosen.among(measurement.variables):
+        for name in self._chosen.among(result.variables):
             if name not in self._norms:
                 self._norms[name] = array.array("d", [math.nan]) * len(self._steps)
-        if measurement.step % self.update_freq == 0:
-            self._steps.append(measurement.step)
-            self._global_norms.append(measurement.global_norm)
+        if result.step % self.update_freq == 0:
+            self._steps.append(result.step)
+            self._global_norms.append(result.global_norm)
             for name, values in self._norms.items():
-                values.append(measurement.norms.get(name, math.nan))
+                values.append(result.norms.get(name, math.nan))

@@ -4,15 +4,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from keras_gradcb._analysis.origin import Origin, locate_in_batch
-from keras_gradcb._backend import backend
-from keras_gradcb._fit.run import MAY_RAISE
-from keras_gradcb._step.records import Fault, Measurement, Plan
+from keras_gradcb._analysis.origin import Origin, framework_error, replay
+from keras_gradcb._fit.connect import always
+from keras_gradcb._fit.request import GradientRequest
+from keras_gradcb._step.records import GradientResult, Withheld
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.names import listed
 from keras_gradcb.callbacks.base import GradientCallback
 
 _MOST_SKIPS_IN_A_ROW = 100
+# After a skip the seeds move on, or the same dropout mask could fail for ever.
+_SKIP = GradientRequest(check_finite=True)
+_HALT = GradientRequest(check_finite=True, rewind_seeds=True)
 
 
 class NonFiniteGradientError(FloatingPointError):
@@ -63,138 +66,92 @@ class GradientNaNCheck(GradientCallback):
     ```
     """
 
-    _turn = MAY_RAISE
-    _last_skip: Measurement | None = None
-    _transient = (*GradientCallback._transient, "_last_skip")
-
     def __init__(self, action: str = "raise") -> None:
         super().__init__()
         self.action = arguments.choice("action", action, ("raise", "stop", "skip"))
-        self._start()
+        self._reset()
 
-    def _plan(self) -> Plan:
-        # After a skip the seeds move on, or the same dropout mask could fail for ever.
-        return super()._plan() | Plan(guard=True, rewind_seeds=self.action != "skip")
-
-    def _start(self) -> None:
+    def _reset(self) -> None:
         self.stopped_step: int | None = None
         self.skipped_steps: list[int] = []
-        self._skips_in_a_row = 0
-        self._any_applied = False
+        self._skips_in_a_row, self._any_applied = 0, False
+        self._last_skip: GradientResult | None = None
 
-    def _observe(self, measurement: Measurement) -> None:
-        if measurement.fault is None:
-            if measurement.applied:
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_last_skip": None}
+
+    @always
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        self._reset()
+
+    def gradient_request(self, step: int) -> GradientRequest:
+        return _SKIP if self.action == "skip" else _HALT
+
+    def on_gradient_result(self, result: GradientResult) -> None:
+        if not (result.withheld and "check_finite" in result.withheld.by):
+            if result.applied:
                 self._skips_in_a_row, self._last_skip = 0, None
-                self._any_applied |= measurement.completes_step
+                self._any_applied |= result.completes_step
         elif self.action == "raise":
-            self._raise(measurement)
-        elif self.action == "stop":
-            self.stopped_step = measurement.step
-            self._run.stop()
-            self._say(f"GradientNaNCheck stopped training. {self._error(measurement)}")
-            if measurement.batch == 0 and not self._any_applied:
-                self._say(
+            self._raise(result)
+        elif self.action == "skip":
+            self._skip(result, result.withheld)
+        else:
+            run, self.stopped_step = self.gradient_run, result.step
+            run.stop()
+            run.print(f"GradientNaNCheck stopped training. {self._error(result)}")
+            if result.batch == 0 and not self._any_applied:
+                run.print(
                     "This epoch trained nothing, and logs NaN. Keras' `ModelCheckpoint` takes any "
                     "first epoch as the best, even this one."
                 )
-        else:
-            self._skip(measurement, measurement.fault)
 
-    def _skip(self, measurement: Measurement, fault: Fault) -> None:
-        self.skipped_steps.append(measurement.step)
-        self._skips_in_a_row += 1
-        self._last_skip = measurement
-        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-            self._raise(
-                measurement,
-                f"{self._skips_in_a_row} batches in a row were bad: this run is not training. ",
-            )
-        if len(self.skipped_steps) == 1 and backend().is_first_process():
+    @always
+    def on_train_end(self, logs: dict | None = None) -> None:
+        last_skip, self._last_skip = self._last_skip, None
+        if last_skip and not self._any_applied:
+            self._raise(last_skip, "No step was applied, so this run did not train. ")
+        if count := len(self.skipped_steps):
+            steps = ", ".join(map(str, self.skipped_steps[:10])) + (", …" if count > 10 else "")
+            what = "1 bad batch, at step" if count == 1 else f"{count} bad batches, at steps"
+            self.gradient_run.print(f"GradientNaNCheck skipped {what} {steps}.")
+
+    def _skip(self, result: GradientResult, withheld: Withheld) -> None:
+        self.skipped_steps.append(result.step)
+        self._skips_in_a_row, self._last_skip = self._skips_in_a_row + 1, result
+        if (count := self._skips_in_a_row) >= _MOST_SKIPS_IN_A_ROW:
+            self._raise(result, f"{count} batches in a row were bad: this run is not training. ")
+        if len(self.skipped_steps) == 1 and self.gradient_run.is_first_process:
             warnings.warn(
-                f"Step {measurement.step} is skipped: {_symptoms(fault)}. "
-                f"{self._consequence(fault)} Further skips are counted in `skipped_steps`.",
+                f"Step {result.step} is skipped: {_symptoms(withheld)}. "
+                f"{withheld.consequence} Further skips are counted in `skipped_steps`.",
                 RuntimeWarning,
                 stacklevel=2,
             )
 
-    def _finish(self) -> None:
-        if self._last_skip is not None and not self._any_applied:
-            self._raise(self._last_skip, "No step was applied, so this run did not train. ")
-        if count := len(self.skipped_steps):
-            steps = ", ".join(map(str, self.skipped_steps[:10])) + (", …" if count > 10 else "")
-            what = "1 bad batch, at step" if count == 1 else f"{count} bad batches, at steps"
-            self._say(f"GradientNaNCheck skipped {what} {steps}.")
+    def _raise(self, result: GradientResult, preface: str = "") -> None:
+        raise self._error(result, preface) from framework_error(result)
 
-    def _close(self) -> None:
-        self._last_skip = None
-
-    def _raise(self, measurement: Measurement, preface: str = "") -> None:
-        label = f"gradient norms of step {measurement.step}"
-        cause = backend().check_numerics(list(measurement.norms.values()), label)
-        raise self._error(measurement, preface) from cause
-
-    def _error(self, measurement: Measurement, preface: str = "") -> NonFiniteGradientError:
-        fault = measurement.fault
-        assert fault is not None
-        origin, reason = self._locate(measurement.data, fault)
-        symptoms = _symptoms(fault)
+    def _error(self, result: GradientResult, preface: str = "") -> NonFiniteGradientError:
+        withheld = result.withheld
+        assert withheld is not None
+        found, symptoms = replay(self.model, withheld), _symptoms(withheld)
+        origin = found if isinstance(found, Origin) else None
         if origin is None:
-            text = f"{symptoms}. {self._consequence(fault)}\nThe origin is unknown: {reason}."
+            text = f"{symptoms}. {withheld.consequence}\nThe origin is unknown: {found}."
         else:
-            text = f"{origin}. {self._consequence(fault)}\nAs a result, {symptoms}."
-        variables = list(dict.fromkeys([*fault.nonfinite, *fault.too_large, *fault.state]))
-        message = f"{preface}Step {measurement.step}: {text}"
-        return NonFiniteGradientError(message, measurement.step, variables, origin)
-
-    def _consequence(self, fault: Fault) -> str:
-        if self._in_monitor:
-            return "What the forward pass wrote, such as batch-norm statistics, is not taken back."
-        if fault.weights_written:
-            return (
-                "This `train_step` writes the weights in a way that cannot be seen, so its update "
-                "could not be withheld. Use `assign` or a Keras optimizer to keep the model whole."
-            )
-        changes = []
-        if fault.standing_optimizers:
-            names = listed(fault.standing_optimizers)
-            doubt = (
-                ", though perhaps not in weights that the step also writes itself" * fault.overlaps
-            )
-            changes.append(f"The update that {names} made earlier in the step stands{doubt}.")
-        if fault.unrestored:
-            changes.append(
-                f"The step wrote {listed(fault.unrestored)} in place for the first time, which "
-                "could not be taken back."
-            )
-        return " ".join([*changes, f"No {'other ' if changes else ''}weight was changed."])
-
-    def _locate(self, batch: Any, fault: Fault) -> tuple[Origin | None, str]:
-        if batch is None:
-            return None, "the batch is not at hand, so pass it to `locate_nonfinite` yourself"
-        if not (fault.nonfinite or fault.loss):
-            return None, "the loss and gradients are finite, so look for huge inputs or targets"
-        if fault.weights_written or fault.unrestored:
-            return None, "the step has overwritten the weights that a replay needs"
-        if backend().count_processes() > 1 and backend().is_stateless:
-            return None, "one process cannot replay a batch that is spread over several"
-        try:
-            origin = locate_in_batch(self.model, batch)
-        except Exception as error:  # Whatever a replay runs into must not hide the finding.
-            return None, f"the replay failed with {type(error).__name__}: {error}"
-        elsewhere = "this process's batch is finite, so look at the others"
-        return (
-            origin,
-            elsewhere if backend().count_processes() > 1 else "a replay of the batch was finite",
-        )
+            text = f"{origin}. {withheld.consequence}\nAs a result, {symptoms}."
+        variables = list(dict.fromkeys([*withheld.nonfinite, *withheld.too_large, *withheld.state]))
+        message = f"{preface}Step {result.step}: {text}"
+        return NonFiniteGradientError(message, result.step, variables, origin)
 
 
-def _symptoms(fault: Fault) -> str:
-    found = ["the loss is not finite"] if fault.loss else []
-    if fault.nonfinite:
-        found.append(f"the gradient holds NaN or Inf for {listed(fault.nonfinite)}")
-    if fault.too_large:
-        found.append(f"the gradient's square overflows for {listed(fault.too_large)}")
-    if fault.state:
-        found.append(f"the step wrote NaN or Inf to {listed(fault.state)}")
+def _symptoms(withheld: Withheld) -> str:
+    found = ["the loss is not finite"] if withheld.bad_loss else []
+    if withheld.nonfinite:
+        found.append(f"the gradient holds NaN or Inf for {listed(withheld.nonfinite)}")
+    if withheld.too_large:
+        found.append(f"the gradient's square overflows for {listed(withheld.too_large)}")
+    if withheld.state:
+        found.append(f"the step wrote NaN or Inf to {listed(withheld.state)}")
     return "; ".join(found)

@@ -1,16 +1,16 @@
 """Stops training once the gradient has become small."""
 
-import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from keras_gradcb._backend import backend
-from keras_gradcb._fit.run import DECIDES
+from keras_gradcb._fit.connect import always
+from keras_gradcb._fit.request import GradientRequest
+from keras_gradcb._stats.mean_gradient import MeanGradient
 from keras_gradcb._stats.trend import Trend
-from keras_gradcb._step.records import Measurement, Plan, Wants
+from keras_gradcb._step.records import GradientResult
 from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.base import GradientCallback
 
@@ -48,9 +48,6 @@ class GradientNormStopping(GradientCallback):
     ```
     """
 
-    _turn = DECIDES
-    _transient = (*GradientCallback._transient, "_totals")
-
     def __init__(
         self,
         threshold: float,
@@ -70,77 +67,67 @@ class GradientNormStopping(GradientCallback):
         self.start_from_epoch = arguments.integer("start_from_epoch", start_from_epoch, 0)
         self.relative = arguments.flag("relative", relative)
         self.verbose = arguments.choice("verbose", verbose, (0, 1))
-        self._start()
+        self._reset()
 
-    def _plan(self) -> Plan:
-        return super()._plan() | Plan(gradients=self.check == "epoch")
-
-    def _start(self) -> None:
+    def _reset(self) -> None:
         self.stopped_step: int | None = None
-        self._norms, self._losses = Trend(), Trend()
-        self._streak = 0
-        self._mini_batches = False
-        self._close()
+        self._norms, self._losses, self._mean = Trend(), Trend(), MeanGradient()
+        self._streak = self._last_rows = self._most_rows = self._pending_rows = 0
+        self._last_epoch, self._mini_batches = -1, False
 
-    def _close(self) -> None:
-        self._totals: dict[str, Any] = {}
-        self._samples: dict[str, float] = {}
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_mean": MeanGradient()}
+
+    @always
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        self._reset()
+
+    def gradient_request(self, step: int) -> GradientRequest | None:
+        return GradientRequest(gradients=self._is_active()) if self.check == "epoch" else None
+
+    def on_gradient_result(self, result: GradientResult) -> None:
+        # The end of the data cannot always be known, but it shows as a drop from the full size.
+        is_short = not self._pending_rows and result.rows < self._last_rows == self._most_rows
+        self._last_rows, self._most_rows = result.rows, max(result.rows, self._most_rows)
+        self._pending_rows += result.rows * result.applied
+        if not result.completes_step:
+            return
+        rows, self._pending_rows = self._pending_rows, 0
+        self._mini_batches |= result.applied and result.epoch == self._last_epoch
+        self._last_epoch = result.epoch
+        if result.applied and result.loss is not None:
+            self._losses.add(result.loss)
+        if result.applied and self._is_active():
+            if self.check == "epoch":
+                self._mean.add(result.gradients, rows)
+            elif not is_short:
+                self._judge(result.norms.values())
+
+    @always
+    def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
+        norms, self._mean = self._mean.norms(), MeanGradient()
+        if norms:
+            self._judge(norms)
+
+    @always
+    def on_train_end(self, logs: dict | None = None) -> None:
+        if self.verbose:
+            self.gradient_run.print("\n".join([self._outcome(), *self._remarks()]))
 
     def _is_active(self) -> bool:
-        return self.stopped_step is None and self._run.epoch >= self.start_from_epoch
-
-    def _wants(self, step: int, first_in_epoch: bool) -> Wants:
-        wants = super()._wants(step, first_in_epoch)
-        return wants | Wants.GRADIENTS if self.check == "epoch" and self._is_active() else wants
-
-    def _observe(self, measurement: Measurement) -> None:
-        m = measurement
-        if not (m.completes_step and m.applied):
-            return
-        self._mini_batches |= not m.first_in_epoch
-        if m.loss is not None:
-            self._losses.add(m.loss)
-        if not self._is_active():
-            return
-        if self.check == "epoch":
-            self._accumulate(m)
-        elif not m.short:
-            m.scalars[_TAG] = self._judge(m.norms.values(), m.step)
-
-    def _accumulate(self, m: Measurement) -> None:
-        totals = [self._totals.get(name) for name in m.gradients]
-        totals = _weighted_adder(backend())(
-            totals, list(m.gradients.values()), np.array(m.rows, np.float32)
-        )
-        self._totals.update(zip(m.gradients, totals, strict=True))
-        for name in m.gradients:
-            self._samples[name] = self._samples.get(name, 0.0) + m.rows
-
-    def _end_epoch(self) -> None:
-        norms = [
-            float(np.linalg.norm(np.abs(backend().to_numpy(total)).astype(np.float64)))
-            / self._samples[name]
-            for name, total in self._totals.items()
-        ]
-        self._close()
-        if norms:
-            self._run.publish(_TAG, self._judge(norms, self._run.step))
+        return self.stopped_step is None and self.gradient_run.epoch >= self.start_from_epoch
 
     def _limit(self) -> float:
         return self.threshold * self._norms.first if self.relative else self.threshold
 
-    def _judge(self, norms: Collection[float], step: int) -> float:
+    def _judge(self, norms: Collection[float]) -> None:
         value = _NORMS[self.norm][1](norms)
         self._norms.add(value)
+        self.gradient_run.log(_TAG, value)
         self._streak = self._streak + 1 if value < self._limit() or value == 0 else 0
         if self._streak >= self.patience:
-            self.stopped_step = step
-            self._run.stop()
-        return value
-
-    def _finish(self) -> None:
-        if self.verbose:
-            self._say("\n".join([self._outcome(), *self._remarks()]))
+            self.stopped_step = self.gradient_run.step
+            self.gradient_run.stop()
 
     def _outcome(self) -> str:
         name, norms = _NORMS[self.norm][0], self._norms
@@ -194,12 +181,3 @@ class GradientNormStopping(GradientCallback):
         elif self._losses.is_long and not small and not self._losses.has_fallen():
             remarks.append("The loss never improved either: `diagnose` can tell why.")
         return remarks
-
-
-@functools.cache
-def _weighted_adder(framework: Any) -> Callable[..., list[Any]]:
-    def add(totals: list[Any], gradients: list[Any], weight: Any) -> list[Any]:
-        parts = [framework.times(framework.dense(gradient), weight) for gradient in gradients]
-        return [p if total is None else total + p for total, p in zip(totals, parts, strict=True)]
-
-    return framework.compile(add)

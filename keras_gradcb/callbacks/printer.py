@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-import numpy as np
-
-from keras_gradcb._backend import backend
-from keras_gradcb._step.records import Measurement, Plan, Wants
+from keras_gradcb._fit.connect import always
+from keras_gradcb._fit.request import GradientRequest
+from keras_gradcb._stats.histograms import as_text
+from keras_gradcb._step.records import GradientResult
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.figures import shortened
 from keras_gradcb._utils.names import Chosen, Selection
@@ -33,9 +33,6 @@ class GradientPrinter(GradientCallback):
     ```
     """
 
-    _latest: Measurement | None = None
-    _transient = (*GradientCallback._transient, "_latest", "_chosen")
-
     def __init__(
         self, update_freq: int | str = "epoch", *, variables: Any = None, values: bool = False
     ) -> None:
@@ -45,45 +42,51 @@ class GradientPrinter(GradientCallback):
         self._selection = Selection(variables)
         self._shows_all = variables is not None
 
-    def _plan(self) -> Plan:
-        return super()._plan() | Plan(gradients=self.values)
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_latest": None}
 
-    def _start(self) -> None:
+    @always
+    def on_train_begin(self, logs: dict | None = None) -> None:
         self._chosen = Chosen(self._selection)
-        self._latest = None
+        self._latest: GradientResult | None = None
 
-    def _wants(self, step: int, first_in_epoch: bool) -> Wants:
-        wants = super()._wants(step, first_in_epoch)
+    def gradient_request(self, step: int) -> GradientRequest | None:
         # Any step may turn out to be an epoch's last.
         printable = isinstance(self.update_freq, str) or step % self.update_freq == 0
-        return wants | Wants.GRADIENTS if self.values and printable else wants
+        return GradientRequest(gradients=printable) if self.values else None
 
-    def _observe(self, measurement: Measurement) -> None:
-        if not measurement.completes_step:
+    def on_gradient_result(self, result: GradientResult) -> None:
+        if not result.completes_step:
             return
-        self._chosen.among(measurement.variables)  # A wrong choice fails at the first step.
+        self._chosen.among(result.variables)  # A wrong choice fails at the first step.
         if isinstance(self.update_freq, str):
-            self._latest = measurement
-        elif measurement.step % self.update_freq == 0:
-            self._print(measurement)
+            self._latest = result
+        elif result.step % self.update_freq == 0:
+            self._print(result)
 
-    def _end_epoch(self) -> None:
+    @always
+    def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         if self._latest is not None:
             self._print(self._latest)
         self._latest = None
 
-    def _print(self, m: Measurement) -> None:
-        names = [n for n in self._chosen.among(m.variables) if n in m.norms or n in m.missing]
-        shown = names if self._shows_all else _most_telling(names, m)
+    def _print(self, result: GradientResult) -> None:
+        names = [
+            n
+            for n in self._chosen.among(result.variables)
+            if n in result.norms or n in result.missing
+        ]
+        shown = names if self._shows_all else _most_telling(names, result)
         rows = [("name", "shape", "norm", "flags")]
         for name in shown:
-            norm = f"{m.norms[name]:.3e}" if name in m.norms else "-"
-            shape = str(tuple(m.variables[name].shape))
-            rows.append((shortened(name, 64), shape, norm, _flag(name, m)))
+            norm = f"{result.norms[name]:.3e}" if name in result.norms else "-"
+            shape = str(tuple(result.variables[name].shape))
+            rows.append((shortened(name, 64), shape, norm, _flag(name, result)))
         widths = [max(len(row[column]) for row in rows) for column in range(3)]
         lines = [
-            f"Gradients at step {m.step} (epoch {m.epoch + 1}): global norm {m.global_norm:.4g}, "
-            f"summed norm {m.summed_norm:.4g}" + ("" if m.applied else ", not applied")
+            f"Gradients at step {result.step} (epoch {result.epoch + 1}): global norm "
+            f"{result.global_norm:.4g}, summed norm {result.summed_norm:.4g}"
+            + ("" if result.applied else ", not applied")
         ]
         lines += [
             f"  {name:<{widths[0]}}  {shape:<{widths[1]}}  {norm:>{widths[2]}}  {flag}".rstrip()
@@ -95,13 +98,13 @@ class GradientPrinter(GradientCallback):
                 "smallest. Choose others with `variables=`."
             )
         for name in shown if self.values else ():
-            if name in m.gradients:
-                lines += [f"{name} =", np.array2string(backend().to_numpy(m.gradients[name]))]
-        self._say("\n".join(lines))
+            if name in result.gradients:
+                lines += [f"{name} =", as_text(result.gradients[name])]
+        self.gradient_run.print("\n".join(lines))
 
 
-def _flag(name: str, m: Measurement) -> str:
-    norm = m.norms.get(name)
+def _flag(name: str, result: GradientResult) -> str:
+    norm = result.norms.get(name)
     if norm is None:
         return "missing"
     if not math.isfinite(norm):
@@ -109,10 +112,12 @@ def _flag(name: str, m: Measurement) -> str:
     return "" if norm else "zero"
 
 
-def _most_telling(names: list[str], m: Measurement) -> list[str]:
+def _most_telling(names: list[str], result: GradientResult) -> list[str]:
     if len(names) <= _MOST_ROWS:
         return names
-    flagged = sorted((n for n in names if _flag(n, m)), key=lambda n: n not in m.nonfinite)
-    ranked = sorted((n for n in names if not _flag(n, m)), key=m.norms.__getitem__)
+    flagged = sorted(
+        (n for n in names if _flag(n, result)), key=lambda n: n not in result.nonfinite
+    )
+    ranked = sorted((n for n in names if not _flag(n, result)), key=result.norms.__getitem__)
     kept = {*flagged[: _MOST_ROWS // 2], *ranked[: _MOST_ROWS // 4], *ranked[-_MOST_ROWS // 4 :]}
     return [name for name in names if name in kept]

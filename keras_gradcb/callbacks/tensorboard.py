@@ -1,15 +1,15 @@
 """Gradient curves and histograms for TensorBoard."""
 
 import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from keras_gradcb._backend import backend
-from keras_gradcb._fit.run import LOGS
+from keras_gradcb._fit.connect import always
+from keras_gradcb._fit.request import GradientRequest
+from keras_gradcb._log.format import Value
 from keras_gradcb._log.writer import EventLog
 from keras_gradcb._stats.histograms import Values
-from keras_gradcb._step.records import Measurement, Plan, Wants
+from keras_gradcb._step.records import GradientResult, Tensor
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.names import Chosen, Selection
 from keras_gradcb.callbacks.base import GradientCallback
@@ -18,6 +18,7 @@ from keras_gradcb.callbacks.base import GradientCallback
 _AUTO_LONGEST_GAP = 1000
 _AUTO_DENSE_HISTOGRAMS = 200
 _AUTO_SPARSE_GAP = 0.05  # As a share of the steps so far.
+_NOT_NOW = GradientRequest(gradients=False)
 
 
 class GradientTensorBoard(GradientCallback):
@@ -40,10 +41,6 @@ class GradientTensorBoard(GradientCallback):
     model.fit(x, y, callbacks=[gradcb.GradientTensorBoard("logs")])
     ```
     """
-
-    _turn = LOGS
-    _log: EventLog | None = None
-    _transient = (*GradientCallback._transient, "_log", "_chosen")
 
     def __init__(
         self,
@@ -74,28 +71,56 @@ class GradientTensorBoard(GradientCallback):
         self.write_weights = arguments.flag("write_weights", write_weights)
         self._selection = Selection(variables)
 
-    def _plan(self) -> Plan:
-        return super()._plan() | Plan(gradients=self.histogram_freq != 0)
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_log": None}
 
-    def _start(self) -> None:
-        self._close()
+    @always
+    def on_train_begin(self, logs: dict | None = None) -> None:
         self._chosen = Chosen(self._selection)
         self._steps = self._histograms = 0
         self._last_histogram: int | None = None
-        if backend().is_first_process():
+        self._last_epoch: int | None = None
+        self._log: EventLog | None = None
+        if self.gradient_run.is_first_process:
             self._log = EventLog(os.fspath(self.log_dir).rstrip("/") + "/gradients")
+            self.gradient_run.add_log(self._log)
 
-    def _close(self) -> None:
-        log, self._log = self._log, None
-        if log is not None:
-            log.close()
+    def gradient_request(self, step: int) -> GradientRequest | None:
+        if self._is_histogram_step(step):
+            return GradientRequest(gradients=True, on_weights=self._log_weights)
+        return _NOT_NOW if self.histogram_freq else None
 
-    def _is_histogram_step(self, step: int, first_in_epoch: bool) -> bool:
+    def on_gradient_result(self, result: GradientResult) -> None:
+        values: dict[str, Value] = {}
+        # An overflow that the loss scaler answered is no finding.
+        unanswered = result.nonfinite if result.applied else ()
+        if nonfinite := result.withheld.nonfinite if result.withheld else unanswered:
+            values["gradients/nonfinite"] = len(nonfinite)
+        if result.completes_step:
+            values["gradients/global_norm"] = result.global_norm
+            values["gradients/summed_norm"] = result.summed_norm
+            if result.loss_scale is not None:
+                values["gradients/loss_scale"] = result.loss_scale
+            chosen = self._chosen.among(result.variables)
+            with_histograms = bool(result.gradients) and self._is_histogram_step(result.step)
+            self._steps, self._last_epoch = self._steps + 1, result.epoch
+            if with_histograms or result.step % self.update_freq == 0:
+                names = [name for name in chosen if name in result.norms]
+                values.update({f"gradient_norm/{name}": result.norms[name] for name in names})
+            if with_histograms:
+                self._histograms, self._last_histogram = self._histograms + 1, result.step
+                for name in names:
+                    values.update(_describe_gradient(name, Values(result.gradients[name])))
+        if self._log and values:
+            self._log.write(result.step, values)
+
+    def _is_histogram_step(self, step: int) -> bool:
         if self.histogram_steps:
             return step % self.histogram_steps == 0
+        epoch = self.gradient_run.epoch
+        first_in_epoch = epoch != self._last_epoch
         if isinstance(self.histogram_freq, int):
-            every = self.histogram_freq
-            return first_in_epoch and every > 0 and self._run.epoch % every == 0
+            return first_in_epoch and self.histogram_freq > 0 and epoch % self.histogram_freq == 0
         if self._last_histogram is None:
             return first_in_epoch
         gap = step - self._last_histogram
@@ -103,72 +128,25 @@ class GradientTensorBoard(GradientCallback):
         due = first_in_epoch and (dense or gap >= self._steps * _AUTO_SPARSE_GAP)
         return due or gap >= _AUTO_LONGEST_GAP
 
-    def _wants(self, step: int, first_in_epoch: bool) -> Wants:
-        wants = super()._wants(step, first_in_epoch)
-        if self._is_histogram_step(step, first_in_epoch):
-            wants |= Wants.GRADIENTS | Wants.WEIGHTS
-        return wants
-
-    def _observe(self, measurement: Measurement) -> None:
-        m = measurement
-        scalars = dict(m.scalars)
-        # An overflow that the loss scaler answered is no finding.
-        if nonfinite := m.fault.nonfinite if m.fault else m.applied and m.nonfinite:
-            scalars["gradients/nonfinite"] = len(nonfinite)
-        histograms: dict[str, np.ndarray] = {}
-        if m.completes_step:
-            chosen = self._chosen.among(m.variables)
-            scalars["gradients/global_norm"] = m.global_norm
-            scalars["gradients/summed_norm"] = m.summed_norm
-            if m.loss_scale is not None:
-                scalars["gradients/loss_scale"] = m.loss_scale
-            with_histograms = bool(m.gradients) and self._is_histogram_step(
-                m.step, m.first_in_epoch
-            )
-            self._steps += 1
-            if with_histograms or m.step % self.update_freq == 0:
-                names = [name for name in chosen if name in m.norms]
-                scalars.update({f"gradient_norm/{name}": m.norms[name] for name in names})
-            if with_histograms:
-                self._histograms += 1
-                self._last_histogram = m.step
-                for name in names:
-                    _describe_gradient(name, m.gradients[name], scalars, histograms)
-        self._write(m.step, scalars, histograms)
-
-    def _observe_update(self, measurement: Measurement, before: dict[str, Any]) -> None:
-        if measurement.step != self._last_histogram:
+    def _log_weights(self, before: dict[str, Tensor], after: Mapping[str, Tensor]) -> None:
+        if self.gradient_run.step != self._last_histogram:
             return
-        scalars, histograms = {}, {}
-        for name in self._chosen.among(measurement.variables):
-            weight = Values(backend().as_gradient(measurement.variables[name]))
+        values: dict[str, Value] = {}
+        for name in self._chosen.among(after):
+            weight = Values(after[name])
             if self.write_weights and (histogram := weight.histogram()):
-                histograms[f"weight_histogram/{name}"] = histogram.buckets()
-            if before[name] is not None:
-                ratio = weight.relative_change(Values(backend().as_gradient(before[name])))
-                if ratio is not None:
-                    scalars[f"update_ratio/{name}"] = ratio
-        self._write(measurement.step, scalars, histograms)
-
-    def _observe_scalar(self, tag: str, value: float, step: int) -> None:
-        self._write(step, {tag: value}, {})
-
-    def _write(
-        self, step: int, scalars: dict[str, float], histograms: dict[str, np.ndarray]
-    ) -> None:
-        if self._log is not None and (scalars or histograms):
-            self._log.add(step, scalars, histograms)
+                values[f"weight_histogram/{name}"] = histogram.buckets()
+            ratio = weight.relative_change(Values(before[name])) if name in before else None
+            if ratio is not None:
+                values[f"update_ratio/{name}"] = ratio
+        if self._log and values:
+            self._log.write(self.gradient_run.step, values)
 
 
-def _describe_gradient(
-    name: str, gradient: Any, scalars: dict[str, float], histograms: dict[str, np.ndarray]
-) -> None:
-    values = Values(gradient)
-    magnitudes, zeros = values.log10_histogram()
-    scalars[f"gradient_zeros/{name}"] = zeros / max(values.size, 1)
-    for tag, histogram in (
-        ("gradient_histogram", values.histogram()),
-        ("gradient_log10", magnitudes),
-    ):
-        if histogram is not None:
-            histograms[f"{tag}/{name}"] = histogram.buckets()
+def _describe_gradient(name: str, gradient: Values) -> Iterator[tuple[str, Value]]:
+    magnitudes, zeros = gradient.log10_histogram()
+    yield f"gradient_zeros/{name}", zeros / max(gradient.size, 1)
+    if histogram := gradient.histogram():
+        yield f"gradient_histogram/{name}", histogram.buckets()
+    if magnitudes:
+        yield f"gradient_log10/{name}", magnitudes.buckets()

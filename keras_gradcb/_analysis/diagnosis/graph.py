@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_gradcb._analysis.diagnosis.records import Finding, LayerRecord, faults
-from keras_gradcb._utils.extras import require
+from keras_gradcb._utils.figures import require
 
 _STYLES = {
     None: {"color": "#78909c", "fillcolor": "#f5f7f8"},

@@ -11,18 +11,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_gradcb._analysis.data import float_arrays
 from keras_gradcb._analysis.diagnosis.flow import Flow, Node
 from keras_gradcb._analysis.diagnosis.readings import FlowProbe, activation_of, rms
 from keras_gradcb._analysis.diagnosis.records import LayerRecord
 from keras_gradcb._analysis.diagnosis.wiring import Wiring
-from keras_gradcb._analysis.recording import (
-    Call,
-    Recording,
-    anchor_among,
-    float_arrays,
-    is_opaque,
-    record_step,
-)
+from keras_gradcb._analysis.recording import Call, Recording, anchor_among, is_opaque, record_step
 from keras_gradcb._keras import internals
 
 # A row with a loss above this is not fitted, under cross-entropy or squared error alike.

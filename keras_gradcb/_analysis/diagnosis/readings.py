@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from keras_gradcb._analysis.recording import Port, Probe, anchor_among, depend_on
+from keras_gradcb._step.norms import array_norm
 
 _SAMPLE_SIZE = 256
 RELUS = ("relu", "relu6")
@@ -43,21 +44,8 @@ class Gradient(NamedTuple):
     by_time_step: np.ndarray | None = None
 
 
-def l2_norm(array: np.ndarray) -> float:
-    flat = array.ravel(order="K")
-    with np.errstate(all="ignore"):
-        square = float(np.dot(flat, flat))
-        if 1e-24 < square < math.inf:
-            return math.sqrt(square)
-        # The squares left the range of the dtype.
-        peak = float(np.abs(flat).max(initial=0))
-        if peak == 0 or not math.isfinite(peak):
-            return peak
-        return peak * float(np.linalg.norm(flat.astype(np.float64) / peak))
-
-
 def rms(array: np.ndarray) -> float:
-    return l2_norm(array) / math.sqrt(max(array.size, 1))
+    return array_norm(array) / math.sqrt(max(array.size, 1))
 
 
 def activation_of(operation: Any) -> str | None:
@@ -175,6 +163,6 @@ class FlowProbe(Probe):
 
     def read_gradient(self, port: Port, gradient: np.ndarray) -> Gradient:
         if not _is_sequence(port) or gradient.ndim < 3:
-            return Gradient(l2_norm(gradient))
-        steps = np.array([l2_norm(gradient[:, step]) for step in range(gradient.shape[1])])
-        return Gradient(l2_norm(gradient), steps)
+            return Gradient(array_norm(gradient))
+        steps = np.array([array_norm(gradient[:, step]) for step in range(gradient.shape[1])])
+        return Gradient(array_norm(gradient), steps)

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from keras_gradcb._analysis.diagnosis import advice
 from keras_gradcb._analysis.diagnosis.flow import Flow, Node, closure
-from keras_gradcb._analysis.diagnosis.readings import l2_norm
 from keras_gradcb._analysis.diagnosis.records import Finding
 from keras_gradcb._analysis.diagnosis.verdict import Cause, count
 from keras_gradcb._analysis.diagnosis.weights import values, zero_factors
+from keras_gradcb._step.norms import array_norm
 
 BLOCKED = 0.95
 MOSTLY_BLOCKED = 0.8
@@ -96,7 +96,7 @@ def _is_stuck_output(flow: Flow, node: Node) -> bool:
 def _leverage(node: Node) -> float:
     """At most how much the loss moves, to first order, if what feeds the activation doubles."""
     if node.weights:
-        size = math.hypot(*(l2_norm(values(weight)) for weight in node.weights.values()))
+        size = math.hypot(*(array_norm(values(weight)) for weight in node.weights.values()))
         return (node.record.weight_gradient_norm or 0) * size
     return sum(source.gradient * source.rms * math.sqrt(source.size) for source in node.sources)
 

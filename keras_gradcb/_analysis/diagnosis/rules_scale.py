@@ -10,10 +10,10 @@ import keras
 
 from keras_gradcb._analysis.diagnosis import advice
 from keras_gradcb._analysis.diagnosis.flow import Flow, Node
-from keras_gradcb._analysis.diagnosis.readings import l2_norm
 from keras_gradcb._analysis.diagnosis.records import Finding
 from keras_gradcb._analysis.diagnosis.verdict import Cause, count
 from keras_gradcb._analysis.diagnosis.weights import learning_rate, values
+from keras_gradcb._step.norms import array_norm
 
 # The reasons for these limits are in docs/diagnosis.md.
 VANISHED_FOR_SGD = 1e-3
@@ -159,7 +159,7 @@ def overshooting(flow: Flow) -> Iterator[Cause]:
     stable_rate = 4 * flow.loss / norm / norm if norm else math.inf
     if rate <= stable_rate:
         return
-    size = math.hypot(*(l2_norm(values(weight)) for weight in flow.model.trainable_weights))
+    size = math.hypot(*(array_norm(values(weight)) for weight in flow.model.trainable_weights))
     if rate * norm <= size:
         return
     large_inputs = [node for node in flow.entries() if advice.unscaled_inputs(flow, node)]

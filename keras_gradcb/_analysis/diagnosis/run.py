@@ -7,13 +7,13 @@ from typing import Any
 
 import keras
 
+from keras_gradcb._analysis.data import first_batch
 from keras_gradcb._analysis.diagnosis import advice, rules_blocked, rules_scale
 from keras_gradcb._analysis.diagnosis.flow import Flow
 from keras_gradcb._analysis.diagnosis.measure import measure
 from keras_gradcb._analysis.diagnosis.records import Finding
 from keras_gradcb._analysis.diagnosis.result import Diagnosis
 from keras_gradcb._analysis.diagnosis.verdict import one_per_cause
-from keras_gradcb._analysis.dry_run import first_batch
 from keras_gradcb._analysis.origin import Origin, locate_in_batch
 from keras_gradcb._utils import arguments
 

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_gradcb._analysis.data import float_arrays
 from keras_gradcb._analysis.diagnosis.flow import Node
 from keras_gradcb._analysis.diagnosis.readings import rms
-from keras_gradcb._analysis.recording import float_arrays
 
 _OFFSETS = ("bias", "beta")
 

@@ -12,10 +12,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.dry_run import first_batch
+from keras_gradcb._analysis.data import first_batch, float_arrays
 from keras_gradcb._analysis.origin.damage import Damage, DamageProbe, Reading, find_damage, rows_of
 from keras_gradcb._analysis.origin.record import Origin
-from keras_gradcb._analysis.recording import Call, Port, Recording, float_arrays, record_step
+from keras_gradcb._analysis.recording import Call, Port, Recording, record_step
 
 
 def locate_nonfinite(

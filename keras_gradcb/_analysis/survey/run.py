@@ -10,16 +10,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.dry_run import (
-    DryRun,
-    DryRunResult,
-    check_model,
-    is_endless,
-    read_batches,
-)
+from keras_gradcb._analysis.data import check_model, is_endless, read_batches
+from keras_gradcb._analysis.dry_run import DryRun
 from keras_gradcb._analysis.survey.result import GradientSurvey
 from keras_gradcb._stats.noise import noise_scale
 from keras_gradcb._stats.totals import Totals
+from keras_gradcb._step.records import GradientResult
 from keras_gradcb._utils import arguments
 
 
@@ -75,12 +71,12 @@ def survey_gradients(
         target = min((count for count in (steps, available) if count is not None), default=None)
         bar = keras.utils.Progbar(target, verbose=1 if verbose == "auto" else verbose)
         for batch in itertools.islice(batches, steps):
-            result = dry_run.run(batch)
-            counted = tally.add(result)
+            outputs = dry_run.run(batch)
+            counted = tally.add(outputs.result, outputs.loss_is_finite)
             if verbose:
-                shown = [("gradient_norm", result.global_norm)] if counted else []
+                shown = [("gradient_norm", outputs.result.global_norm)] if counted else []
                 bar.update(tally.batches, shown, finalize=False)
-            del result  # Or two batches' gradients would be held at once.
+            del outputs  # Or two batches' gradients would be held at once.
         if verbose:
             bar.target = tally.batches
             bar.update(tally.batches, finalize=True)
@@ -99,7 +95,7 @@ class _Tally:
         self._norms: dict[str, array.array] = {}
         self._nonfinite: list[int] = []
 
-    def add(self, result: DryRunResult) -> bool:
+    def add(self, result: GradientResult, loss_is_finite: bool) -> bool:
         """Returns whether the batch counts in the statistics."""
         for name, variable in result.variables.items():
             if name not in self._variables:
@@ -110,7 +106,7 @@ class _Tally:
             norms.append(result.norms.get(name, 0.0))
         self._global_norms.append(result.global_norm)
         self._rows.append(result.rows)
-        finite = math.isfinite(result.global_norm) and result.loss_is_finite
+        finite = math.isfinite(result.global_norm) and loss_is_finite
         if not finite:
             self._nonfinite.append(self.batches)
         elif result.gradients:

@@ -1,7 +1,7 @@
 """JAX's arrays."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from keras_gradcb._backend.jax import runner as jax_runner
-from keras_gradcb._backend.jax import step as jax_steps
-from keras_gradcb._backend.protocol import Backend, Execution, Holder, Runner, StepOutputs, Tensor
-from keras_gradcb._step.instrumented import InstrumentedStep
+from keras_gradcb._keras.table import private
+from keras_gradcb._step.ops import Holder, Ops
+from keras_gradcb._step.records import Tensor
 
 # Where `take_current_trace` and `set_current_trace` are depends on the version.
 _core = jax.extend.core if hasattr(jax.extend.core, "take_current_trace") else jax.core
@@ -34,7 +33,7 @@ class _RefHolder(Holder):
         self._ref[...] = value
 
 
-class JaxBackend(Backend):
+class JaxOps(Ops):
     xp = jnp
     is_stateless = True
     is_asynchronous = True
@@ -47,7 +46,8 @@ class JaxBackend(Backend):
         return _RefHolder(outer_scope, like)
 
     def cond(self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        return jax_steps.cond(condition, then, otherwise)
+        is_traced = isinstance(condition, jax.core.Tracer)
+        return (jax.lax.cond if is_traced else super().cond)(condition, then, otherwise)
 
     def as_gradient(self, value: Any) -> Tensor:
         if isinstance(value, keras.Variable):
@@ -87,20 +87,6 @@ class JaxBackend(Backend):
         dtype = jnp.float64 if wide else jnp.float32
         return jnp.concatenate([jnp.asarray(p, dtype).reshape(-1) for p in parts or [()]])
 
-    def make_runner(self, watcher: InstrumentedStep) -> Runner:
-        return jax_runner.JaxRunner(watcher)
-
-    def open_execution(self, runner: Any, *args: Any) -> Execution:
-        return jax_runner.JaxExecution(runner, *args)
-
-    def make_dry_run(
-        self, watcher: InstrumentedStep, batch: Any, compiled: bool
-    ) -> Callable[[Any, np.ndarray], StepOutputs]:
-        return jax_runner.make_dry_run(watcher, batch, compiled)
-
-    def batches(self, adapter: Any) -> Iterable[Any]:
-        return (jax.tree.map(jax.device_put, batch) for batch in adapter.get_jax_iterator())
-
     def compile(
         self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
     ) -> Callable[..., Any]:
@@ -117,11 +103,12 @@ class JaxBackend(Backend):
             return here is not self.scope()
 
     def sync(self, model: Any) -> None:
-        jax_runner.sync(model)
+        if hasattr(model, "train_step"):
+            sync_method(model)()
 
     def copy(self, variable: Any) -> Tensor:
         # The next step takes over the variable's own buffer.
-        if self.count_processes() > 1:
+        if jax.process_count() > 1:
             return jnp.copy(variable.value)
         # Unlike `jnp.copy`, this need not be compiled for each shape.
         return jax.device_put(variable.value, may_alias=False)
@@ -143,11 +130,12 @@ class JaxBackend(Backend):
     def bincount(self, indices: Tensor, bins: int) -> Tensor:
         return jnp.zeros(bins, jnp.int32).at[indices].add(1)
 
-    def count_processes(self) -> int:
-        return jax.process_count()
+    def processes(self) -> tuple[int, int]:
+        return jax.process_index(), jax.process_count()
 
-    def is_first_process(self) -> bool:
-        return jax.process_index() == 0
+
+def sync_method(model: keras.Model) -> Callable[[], None]:
+    return private(model, "state_sync", None) or private(model, "jax_state_sync")
 
 
 def _sum_of_squares(gradient: Tensor) -> Tensor:
@@ -161,4 +149,4 @@ def _sum_of_squares(gradient: Tensor) -> Tensor:
     return jnp.sum(squares)
 
 
-BACKEND = JaxBackend()
+OPS = JaxOps()

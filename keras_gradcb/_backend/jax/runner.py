@@ -1,21 +1,22 @@
-"""Feeds JAX's train step: donated buffers, `steps_per_execution` and dry runs."""
+"""Feeds JAX's train step: donated buffers, and `steps_per_execution`."""
 
 import collections
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from keras_gradcb._backend.jax.step import JaxStep, state_variables
+from keras_gradcb._backend.jax.ops import sync_method
+from keras_gradcb._backend.jax.step import JaxStep, read_state, state_variables
 from keras_gradcb._backend.lookahead import Lookahead
-from keras_gradcb._backend.protocol import Execution, Runner, StepOutputs, Tensor
+from keras_gradcb._backend.protocol import Execution, Runner, Settings
 from keras_gradcb._keras import internals
 from keras_gradcb._keras.table import imported, moved, private
-from keras_gradcb._step import row as layout
+from keras_gradcb._step import row
 from keras_gradcb._step.instrumented import InstrumentedStep
+from keras_gradcb._step.records import Batch, StepOutputs, Tensor
 
 _STATE_KEYS = (
     "trainable_variables",
@@ -25,40 +26,30 @@ _STATE_KEYS = (
 )
 
 
-def _syncer(model: Any) -> Callable[[], None]:
-    return private(model, "state_sync", None) or private(model, "jax_state_sync")
-
-
-def sync(model: Any) -> None:
-    if hasattr(model, "train_step"):
-        _syncer(model)()
-
-
-def _read_state(model: Any) -> tuple[list[Tensor], ...]:
-    return tuple([v.value for v in group] for group in state_variables(model))
-
-
 class JaxRunner(Runner):
-    def __init__(self, watcher: InstrumentedStep) -> None:
-        self.watcher = watcher
-        model = watcher.model
+    def __init__(self, step: InstrumentedStep) -> None:
+        self.step = step
+        model = step.model
         # Until a step has run, the attribute that we assign exists only in Keras' code.
-        if "_jax_state" not in _syncer(model).__code__.co_names:
+        if "_jax_state" not in sync_method(model).__code__.co_names:
             raise moved("_jax_state")
         self._function = internals.make_train_function(
-            model, JaxStep(watcher).run, steps_per_execution=1
+            model, JaxStep(step).run, steps_per_execution=1
         )
-        self.compiled = watcher.is_compiled
+        self.compiled = step.is_compiled
         self.run = jax.jit(self._run, donate_argnums=0) if self.compiled else self._run
         self.run_fused = jax.jit(self._run_fused, donate_argnums=0)
+
+    def open(self, *args: Any) -> Execution:
+        return JaxExecution(self, *args)
 
     @functools.cached_property
     def places(self) -> dict[int, tuple[int, int]]:
         """Where each variable's value is in the state, by the variable's `id`."""
-        groups = enumerate(state_variables(self.watcher.model))
+        groups = enumerate(state_variables(self.step.model))
         return {id(v): (i, j) for i, group in groups for j, v in enumerate(group)}
 
-    def _run(self, state: Any, batch: Any, settings: Tensor = None) -> tuple[Any, Any]:
+    def _run(self, state: Any, batch: Batch, settings: Tensor = None) -> tuple[Any, Any]:
         """Returns the state first: donated buffers go to the first outputs of their shape.
 
         If the gradients took them, every weight and slot would be copied in every step.
@@ -75,11 +66,11 @@ class JaxRunner(Runner):
             return {key: {"logs": parts["logs"], "row": parts["row"]}}, state
 
         def row_of(outputs: Any) -> Tensor:
-            return self.watcher.open(outputs)[1]["row"]
+            return self.step.parts(outputs)["row"]
 
         def more(carry: tuple) -> Tensor:
             index, outputs, _, _ = carry
-            return (index < stop) & (row_of(outputs)[layout.STEP_BAD] == 0)
+            return (index < stop) & (row_of(outputs)[row.STEP_BAD] == 0)
 
         def body(carry: tuple) -> tuple:
             index, _, rows, state = carry
@@ -105,7 +96,7 @@ def _stacks_batches() -> bool:
 class JaxExecution(Execution):
     def __init__(self, runner: JaxRunner, state: Any, iterator: Iterator[Any]) -> None:
         self.runner = runner
-        self._model = runner.watcher.model
+        self._model = runner.step.model
         self._batches = iterator
         self._lookahead = iterator if runner.compiled and isinstance(iterator, Lookahead) else None
         self._stack = None
@@ -136,9 +127,7 @@ class JaxExecution(Execution):
 
     def _current_state(self) -> Any:
         # A callback that read the model may have changed it too.
-        return (
-            _read_state(self._model) if private(self._model, "_jax_state_synced") else self._state
-        )
+        return read_state(self._model) if private(self._model, "_jax_state_synced") else self._state
 
     def _stacked(self, index: int) -> Any:
         return jax.tree.map(lambda x: x[index], self._stack)
@@ -151,29 +140,21 @@ class JaxExecution(Execution):
         self._position += 1
         return self._stacked(self._position - 1)
 
-    def run(self, batch: Any, settings: np.ndarray | None, keeps_gradients: bool) -> StepOutputs:
+    def run(self, batch: Batch, settings: Settings, keeps_gradients: bool) -> StepOutputs:
         state, outputs = self.runner.run(self._current_state(), batch, settings)
         self._after_dispatch(state)
-        return self.runner.watcher.unpack(outputs, batch)
+        return self.runner.step.unpack(outputs, keeps_gradients)
 
-    def run_fused(self, limit: int) -> list[StepOutputs]:
+    def run_fused(self, limit: int) -> tuple[list[StepOutputs], Batch]:
         start, stop = self._position, min(self._position + limit, _stack_size(self._stack))
         if start == stop:
-            return []
-        outputs, rows, state = self.runner.run_fused(
-            self._current_state(), self._stack, start, stop
-        )
+            return [], None
+        last, rows, state = self.runner.run_fused(self._current_state(), self._stack, start, stop)
         self._after_dispatch(state)
-        shape, parts = self.runner.watcher.open(outputs)
-        outcomes = []
-        for row in self.runner.watcher.backend.to_numpy(rows)[start:stop]:
-            outcomes.append(StepOutputs(None, shape, row))
-            self._position += 1
-            if outcomes[-1].bad:
-                outcomes[-1].batch = self._stacked(self._position - 1)
-                break
-        outcomes[-1].logs = parts["logs"]
-        return outcomes
+        step = self.runner.step
+        outputs = step.unpack_rows(last, step.ops.to_numpy(rows)[start:stop].tolist())
+        self._position += len(outputs)
+        return outputs, self._stacked(self._position - 1) if outputs[-1].result.withheld else None
 
     def value_of(self, variable: Any) -> Tensor:
         if private(self._model, "_jax_state_synced") or id(variable) not in self.runner.places:
@@ -189,26 +170,4 @@ class JaxExecution(Execution):
         return logs, tuple(map(collections.UserList, self._state))
 
 
-def make_dry_run(
-    watcher: InstrumentedStep, batch: Any, compiled: bool
-) -> Callable[[Any, np.ndarray], StepOutputs]:
-    model = watcher.model
-    spare = internals.spare_loss(model)
-    with internals.shadowed(model, **spare):
-        internals.build_symbolically(model, batch)
-        state = list(_read_state(model))
-    step = JaxStep(watcher)
-
-    def carried(state: Any, data: Any) -> tuple[Any, Any]:
-        with internals.shadowed(model, **spare):
-            outputs, state = step.run(tuple(map(list, state)), data)
-        return outputs, state[1]
-
-    function = jax.jit(carried) if compiled and not model.run_eagerly else carried
-
-    def run(batch: Any, settings: np.ndarray) -> StepOutputs:
-        # Seeds and recurrent state go on from batch to batch, but never reach the model.
-        outputs, state[1] = function(state, (batch, settings))
-        return watcher.unpack(outputs)
-
-    return run
+make_runner = JaxRunner

@@ -11,21 +11,16 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from keras_gradcb._backend.protocol import Holder, Tensor
 from keras_gradcb._keras import optimizers
-from keras_gradcb._step.examine import Examination
+from keras_gradcb._step.examine import Examination, WrittenState
 from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.losses import LossNotes
+from keras_gradcb._step.ops import Flag, Holder
+from keras_gradcb._step.records import Tensor
 from keras_gradcb._step.state import ModelState
 
 # Its value is part of the key under which JAX caches traces.
 _trace_token = jax.make_user_context(default_value=None)
-
-
-def cond(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    if isinstance(condition, jax.core.Tracer):
-        return jax.lax.cond(condition, then, otherwise)
-    return then() if condition else otherwise()
 
 
 def state_variables(model: Any) -> tuple[list[Any], ...]:
@@ -33,11 +28,15 @@ def state_variables(model: Any) -> tuple[list[Any], ...]:
     return model.trainable_variables, model.non_trainable_variables, slots, model.metrics_variables
 
 
+def read_state(model: keras.Model) -> tuple[list[Tensor], ...]:
+    return tuple([v.value for v in group] for group in state_variables(model))
+
+
 @dataclasses.dataclass
 class _Update:
     """One `apply` at the top level of the step."""
 
-    holder: Holder
+    row: Holder
     inputs: Any
     results: Any
     redo: Callable[[Any], Any]  # The same update, withheld if its argument is true.
@@ -53,64 +52,60 @@ def _left_to_optimizers(before: Any, updates: list[_Update]) -> Callable[[Tensor
 
 
 def _standing(updates: list[_Update], kept: set[int]) -> list[Holder]:
-    """The updates before the last whose results are kept, directly or through a later one."""
+    """The rows of the earlier updates that a bad step leaves in the model: those whose results
+    are among the `id`s in `kept`, or went into a later update whose results are."""
     holders = []
     for update in reversed(updates):
         if not kept.isdisjoint(map(id, jax.tree.leaves(update.results))):
             kept = kept | set(map(id, jax.tree.leaves(update.inputs)))
             if update is not updates[-1]:
-                holders.append(update.holder)
+                holders.append(update.row)
     return holders
 
 
 class JaxStep:
     """The function that Keras compiles in place of `train_step`."""
 
-    def __init__(self, watcher: InstrumentedStep) -> None:
+    def __init__(self, step: InstrumentedStep) -> None:
         if getattr(keras.config, "is_nnx_enabled", bool)():
             raise RuntimeError(
                 "keras_gradcb cannot see the train step while NNX is enabled. Unset "
                 "KERAS_NNX_ENABLED, or use `GradientMonitor` in a loop of your own."
             )
-        self._watcher = watcher
-        self._train_step = watcher.model.train_step
+        self._step = step
+        self._train_step = step.model.train_step
 
     def run(self, state: Any, data: tuple[Any, Tensor]) -> tuple[Any, Any]:
-        watcher = self._watcher
+        step = self._step
         batch, settings = data
-        step = watcher.begin(settings)
+        exam = step.begin(settings)
         updates: list[_Update] = []
         # The step may write into its lists.
         before = [list(group) for group in state]
         applies = {
-            "stateless_apply": functools.partial(self._stateless_apply, step, updates),
-            "apply": functools.partial(self._apply, step, updates),
+            "stateless_apply": functools.partial(self._stateless_apply, exam, updates),
+            "apply": functools.partial(self._apply, exam, updates),
         }
+        notes = LossNotes(step.ops, can_nest=False)
+        train_step = functools.partial(self._train_step, state, batch)
         with self._fresh_traces():
-            (logs, state), extra = watcher.run(
-                step,
-                LossNotes(watcher.backend, can_nest=False),
-                batch,
-                lambda: self._train_step(state, batch),
-                applies,
-                {},
-            )
-        logs, returned = watcher.take_returned(logs)
+            logs, state = step.run(exam, notes, batch, train_step, applies, {})
+        logs, returned = step.take_returned(logs)
 
-        if watcher.plan.guard:
+        if step.plan.takes_back:
             written = self._written(updates, before, state)
-            step.read_state = lambda: written
-        bad = watcher.conclude(step, [logs], returned, late=True)
-        if watcher.plan.guard:
-            state = self._take_back(step, bad, updates, before, state)
-        return watcher.pack(step, bad, logs, extra), state
+            exam.read_state = lambda: written
+        bad = step.conclude(exam, [logs], returned, late=True)
+        if step.plan.takes_back:
+            state = self._take_back(exam, bad, updates, before, state)
+        return step.pack(exam, bad, logs), state
 
-    def _written(self, updates: list[_Update], before: Any, after: Any) -> list[tuple]:
+    def _written(self, updates: list[_Update], before: Any, after: Any) -> WrittenState:
         """The forward state, and the weights that the step wrote itself, with both their values."""
-        state = ModelState(self._watcher.model)
+        state = ModelState(self._step.ops, self._step.model)
         forward, weights = set(map(id, state.forward)), set(map(id, state.weights))
         untouched = _left_to_optimizers(before, updates)
-        groups = state_variables(self._watcher.model)[:2], before[:2], after[:2]
+        groups = state_variables(self._step.model)[:2], before[:2], after[:2]
         return [
             (variable, [old], [new])
             for variable, old, new in zip(*(itertools.chain(*g) for g in groups), strict=True)
@@ -119,12 +114,12 @@ class JaxStep:
 
     def _fresh_traces(self) -> contextlib.AbstractContextManager:
         """Keeps a `jax.jit` inside a custom step from using, or keeping, another step's trace."""
-        if not self._watcher.custom_step:
+        if not self._step.is_custom:
             return contextlib.nullcontext()
-        return _trace_token(object()) if self._watcher.backend.is_tracing() else jax.disable_jit()
+        return _trace_token(object()) if self._step.ops.is_tracing() else jax.disable_jit()
 
     def _take_back(
-        self, step: Examination, bad: Any, updates: list[_Update], before: Any, after: Any
+        self, exam: Examination, bad: Any, updates: list[_Update], before: Any, after: Any
     ) -> Any:
         """The state, with a bad step taken out.
 
@@ -140,12 +135,12 @@ class JaxStep:
             first, second = jax.tree.leaves(updates[-1].results), updates[-1].redo(bad)
             again = dict(zip(map(id, first), jax.tree.leaves(second), strict=True))
         moving_on = set()
-        if not self._watcher.plan.rewind_seeds:
-            model = self._watcher.model
-            seeds = set(map(id, ModelState(model).seeds))
+        if not self._step.plan.rewinds_seeds:
+            model = self._step.model
+            seeds = set(map(id, ModelState(self._step.ops, model).seeds))
             values = zip(model.non_trainable_variables, after[1], strict=True)
             moving_on = {id(value) for variable, value in values if id(variable) in seeds}
-        step.revoke(bad, _standing(updates, {id(new) for old, new in pairs if untouched(old, new)}))
+        exam.revoke(bad, _standing(updates, {id(new) for old, new in pairs if untouched(old, new)}))
 
         def choose(old: Tensor, new: Tensor) -> Tensor:
             value = again.get(id(new), new)
@@ -156,7 +151,7 @@ class JaxStep:
 
     def _stateless_apply(
         self,
-        step: Examination,
+        exam: Examination,
         updates: list[_Update],
         original: Callable,
         optimizer: Any,
@@ -167,9 +162,9 @@ class JaxStep:
         **kwargs: Any,
     ) -> Any:
         variables = optimizers.own_variables(optimizer)
-        if self._watcher.dry_run and not optimizer.built:
-            variables = self._watcher.model.trainable_variables
-        call = optimizers.read_apply(optimizer, (grads, variables), {})
+        if self._step.plan.is_dry and not optimizer.built:
+            variables = self._step.model.trainable_variables
+        call = optimizers.read_apply(original, optimizer, grads, variables)
 
         def apply(slots: Any, gradients: Any, weights: Any) -> Any:
             return original(optimizer, slots, gradients, weights, *args, **kwargs)
@@ -177,72 +172,64 @@ class JaxStep:
         if call.is_void() or len(optimizer_variables) != len(optimizer.variables):
             return apply(optimizer_variables, grads, trainable_variables)
         values = list(trainable_variables), list(optimizer_variables)
-        return self._guarded(
-            step, updates, apply, optimizer, call.gradients, call.variables, values
-        )
+        return self._guarded(exam, updates, apply, call, values)
 
     def _apply(
-        self,
-        step: Examination,
-        updates: list[_Update],
-        original: Callable,
-        optimizer: Any,
-        *args: Any,
-        **kwargs: Any,
+        self, exam: Examination, updates: list[_Update], /, *args: Any, **kwargs: Any
     ) -> Any:
         """An `apply` inside the step's own `StatelessScope`."""
-        call = optimizers.read_apply(optimizer, args, kwargs)
-        gradients, variables = call.gradients, call.variables
+        call = optimizers.read_apply(*args, **kwargs)
         if call.is_void():
-            return call.make(original, optimizer, gradients)
-        written = [*variables, *optimizer.variables]
+            return call.make(call.gradients)
+        groups = call.variables, call.optimizer.variables
+        written = [*groups[0], *groups[1]]
 
-        def pure(
-            optimizer_values: list[Tensor], gradients: list[Tensor], weights: list[Tensor]
-        ) -> Any:
-            with keras.StatelessScope(list(zip(written, weights + optimizer_values, strict=True))):
-                call.make(original, optimizer, gradients)
-                return [v.value for v in variables], [v.value for v in optimizer.variables]
+        def read() -> tuple[list[Tensor], ...]:
+            return tuple([variable.value for variable in group] for group in groups)
 
-        values = [v.value for v in variables], [v.value for v in optimizer.variables]
-        weights, slots = self._guarded(step, updates, pure, optimizer, gradients, variables, values)
+        def pure(slots: list[Tensor], gradients: list[Tensor], weights: list[Tensor]) -> Any:
+            with keras.StatelessScope(list(zip(written, weights + slots, strict=True))):
+                call.make(gradients)
+                return read()
+
+        weights, slots = self._guarded(exam, updates, pure, call, read())
         for variable, value in zip(written, [*weights, *slots], strict=True):
             variable.assign(value)
         return None
 
     def _guarded(
         self,
-        step: Examination,
+        exam: Examination,
         updates: list[_Update],
         apply: Callable,
-        optimizer: Any,
-        gradients: list[Tensor],
-        variables: list[Any],
-        values: tuple[list[Tensor], list[Tensor]],
+        call: optimizers.ApplyCall,
+        values: tuple[list[Tensor], ...],
     ) -> Any:
+        """Takes the weights and the optimizer's variables, and returns them as updated."""
+        ops, optimizer = exam.ops, call.optimizer
         with keras.StatelessScope(list(zip(optimizer.variables, values[1], strict=True))):
-            verdict = step.examine(optimizer, gradients, variables)
-            gradients = step.clipped(verdict, gradients)
+            verdict = exam.examine(optimizer, call.gradients, call.variables)
+            gradients = verdict.scaled(call.gradients)
             slots = [variable.value for variable in optimizer.variables]
-        if self._watcher.dry_run:
-            return values
-        if not step.plan.guard:
-            return apply(slots, gradients, values[0])
 
-        def update(proceed: Any, slots: Any, gradients: Any, values: Any) -> Any:
-            return cond(proceed, lambda: tuple(apply(slots, gradients, values[0])), lambda: values)
+        def update(proceed: Flag, slots: Any, gradients: Any, values: Any) -> Any:
+            with verdict.at_its_rate():
+                updated = functools.partial(apply, slots, gradients, values[0])
+                return ops.cond(proceed, lambda: tuple(updated()), lambda: values)
 
-        tracing = self._watcher.backend.is_tracing()
+        if not self._step.plan.takes_back:
+            return update(verdict.proceed, slots, gradients, values)
+        tracing = ops.is_tracing()
         if tracing:
             update = jax.jit(update, inline=True)  # Traced once, though issued twice.
         results = update(verdict.proceed, slots, gradients, values)
 
-        def redo(bad: Any) -> Any:
+        def redo(bad: Flag) -> Any:
             if tracing:
                 return update(~bad, slots, gradients, values)
             return values if bad else results
 
-        if self._watcher.backend.scope() == step.scope:
-            updates.append(_Update(verdict.holder, values, results, redo))
+        if ops.scope() == exam.scope:
+            updates.append(_Update(verdict.row, values, results, redo))
         # New lists, which the step may write into.
         return list(results[0]), list(results[1])

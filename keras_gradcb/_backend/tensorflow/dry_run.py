@@ -1,35 +1,46 @@
 """TensorFlow's train step without its update."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from keras_gradcb._backend.protocol import StepOutputs, Tensor
+from keras_gradcb._backend.protocol import Settings
 from keras_gradcb._backend.tensorflow.calls import TracedFunction
+from keras_gradcb._backend.tensorflow.runner import without_optionals
 from keras_gradcb._backend.tensorflow.step import TensorFlowStep
 from keras_gradcb._keras import internals, patches
 from keras_gradcb._keras.table import imported
 from keras_gradcb._step.instrumented import InstrumentedStep
+from keras_gradcb._step.records import Batch, StepOutputs, Tensor
+
+
+def batches(adapter: Any) -> Iterable[Batch]:
+    dataset = adapter.get_tf_dataset()
+    if not isinstance(adapter, imported("TFDatasetAdapter")):
+        # Keras' own pipelines need no tuning, and the tuner can take seconds to shut down.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        dataset = dataset.with_options(options)
+    return map(without_optionals, dataset)
 
 
 def make_dry_run(
-    watcher: InstrumentedStep, batch: Any, compiled: bool
-) -> Callable[[Any, np.ndarray], StepOutputs]:
-    model = watcher.model
-    _build(watcher, batch)
-    run: Callable[..., Any] = TensorFlowStep(watcher).run
+    step: InstrumentedStep, batch: Batch, training: bool, compiled: bool
+) -> Callable[[Batch, Settings], StepOutputs]:
+    model = step.model
+    _build(step, batch)
+    run: Callable[..., Any] = TensorFlowStep(step).run
     if compiled and not model.run_eagerly:
         run = TracedFunction(run, model.jit_compile)
     handlers = _xla_noise() if model.jit_compile and not compiled else {}
 
-    def rehearse(batch: Any, settings: np.ndarray) -> StepOutputs:
+    def dry_run(batch: Batch, settings: Settings) -> StepOutputs:
         try:
             with _outside_strategy(), patches.intercept(handlers):
-                return watcher.unpack(run((batch, tf.constant(settings))))
+                return step.unpack(run((batch, tf.constant(settings))))
         except ValueError as error:
             if not compiled and any(v.overwrite_with_gradient for v in model.trainable_weights):
                 raise RuntimeError(
@@ -38,12 +49,12 @@ def make_dry_run(
                 ) from error
             raise
 
-    return rehearse
+    return dry_run
 
 
-def _build(watcher: InstrumentedStep, batch: Any) -> None:
+def _build(step: InstrumentedStep, batch: Batch) -> None:
     """Creates the variables, which must exist before they can be saved for later."""
-    model = watcher.model
+    model = step.model
 
     def symbolically() -> None:
         # Whatever is wrong, the step will say it as a plain `fit` would.
@@ -51,14 +62,16 @@ def _build(watcher: InstrumentedStep, batch: Any) -> None:
             internals.build_symbolically(model, batch)
 
     # A custom step may never call the model itself. Keras warns if we do, and that fails.
-    is_callable = model.built or not watcher.custom_step
+    is_callable = model.built or not step.is_custom
     if is_callable:
         symbolically()
     has_call = type(model).call is not keras.Model.call
-    if not all(layer.built for layer in internals.layers(model)[0 if has_call else 1 :]):
-        plain = TensorFlowStep(InstrumentedStep(watcher.backend, model, watcher.plan, dry_run=True))
+    if not internals.is_built(model, include_self=has_call):
+        plain = TensorFlowStep(InstrumentedStep(step.ops, model, step.plan))
         try:
-            tf.function(plain.run).get_concrete_function((batch, tf.ones([1])))
+            tf.function(plain.run).get_concrete_function(
+                (batch, tf.ones([len(step.plan.rules), 1]))
+            )
         except Exception:  # The step may need `run_eagerly`.
             if has_call and not is_callable:
                 symbolically()

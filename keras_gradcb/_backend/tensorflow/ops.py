@@ -8,13 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gradcb._backend.protocol import Backend, Execution, Holder, Runner, StepOutputs, Tensor
-from keras_gradcb._backend.tensorflow import dry_run as tensorflow_dry_run
-from keras_gradcb._backend.tensorflow import runner as tensorflow_runner
-from keras_gradcb._backend.tensorflow import state as tensorflow_state
+from keras_gradcb._backend.tensorflow import state
+from keras_gradcb._keras import internals
 from keras_gradcb._keras.table import imported
-from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.state import Foreign
+from keras_gradcb._step.ops import Flag, Holder, Ops
+from keras_gradcb._step.records import Foreign, Tensor
 
 
 class _VariableHolder(Holder):
@@ -38,12 +36,15 @@ class _VariableHolder(Holder):
         return value
 
 
-class TensorFlowBackend(Backend):
+class TensorFlowOps(Ops):
     def scope(self) -> Any:
         return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
     def nested_holder(self, outer_scope: Any, like: Tensor) -> Holder:
         return _VariableHolder(outer_scope, like)
+
+    def cond(self, condition: Flag, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return keras.ops.cond(condition, then, otherwise)
 
     def as_gradient(self, value: Any) -> Tensor:
         if isinstance(value, tf.IndexedSlices):
@@ -51,19 +52,15 @@ class TensorFlowBackend(Backend):
         if isinstance(value, tf.RaggedTensor):
             value = value.flat_values
         value = tf.convert_to_tensor(value)
-        return (
-            value
-            if value.dtype == tf.float64 or value.dtype.is_complex
-            else tf.cast(value, tf.float32)
-        )
+        is_wide = value.dtype == tf.float64 or value.dtype.is_complex
+        return value if is_wide else tf.cast(value, tf.float32)
 
     def times(self, gradient: Tensor, factor: Any) -> Tensor:
         if isinstance(gradient, tf.IndexedSlices):
             return _with_values(gradient, self.times(gradient.values, factor))
         gradient = tf.convert_to_tensor(gradient)
-        return gradient * tf.cast(
-            factor if tf.is_tensor(factor) else np.asarray(factor), gradient.dtype
-        )
+        factor = factor if tf.is_tensor(factor) else np.asarray(factor)
+        return gradient * tf.cast(factor, gradient.dtype)
 
     def dense(self, gradient: Tensor) -> Tensor:
         if not isinstance(gradient, tf.IndexedSlices):
@@ -85,9 +82,7 @@ class TensorFlowBackend(Backend):
         ]
 
     def join(self, parts: Sequence[Any]) -> Tensor:
-        wide = any(
-            getattr(part, "dtype", None) == tf.float64 for part in parts if tf.is_tensor(part)
-        )
+        wide = any(tf.is_tensor(part) and part.dtype == tf.float64 for part in parts)
         dtype = tf.float64 if wide else tf.float32
         tensors = [
             tf.cast(p, dtype) if tf.is_tensor(p) else tf.constant(float(p), dtype) for p in parts
@@ -96,32 +91,8 @@ class TensorFlowBackend(Backend):
             return tf.stack(tensors) if tensors else tf.zeros([0], dtype)
         return tf.concat([t if t.shape.rank == 1 else tf.reshape(t, [1]) for t in tensors], 0)
 
-    def unstack(self, vector: Tensor) -> list[Tensor]:
-        return tf.unstack(vector)
-
     def count_rows(self, tensor: Tensor) -> Any:
         return tf.cast(tf.shape(tensor)[0], tf.int32)
-
-    def make_runner(self, watcher: InstrumentedStep) -> Runner:
-        return tensorflow_runner.TensorFlowRunner(watcher)
-
-    def open_execution(self, runner: Any, *args: Any) -> Execution:
-        return tensorflow_runner.TensorFlowExecution(runner, *args)
-
-    def make_dry_run(
-        self, watcher: InstrumentedStep, batch: Any, compiled: bool
-    ) -> Callable[[Any, np.ndarray], StepOutputs]:
-        return tensorflow_dry_run.make_dry_run(watcher, batch, compiled)
-
-    def batches(self, adapter: Any) -> Iterable[Any]:
-        dataset = adapter.get_tf_dataset()
-        given = imported("TFDatasetAdapter")
-        if not isinstance(adapter, given):
-            # Keras' own pipelines need no tuning, and the tuner can take seconds to shut down.
-            options = tf.data.Options()
-            options.autotune.enabled = False
-            dataset = dataset.with_options(options)
-        return map(tensorflow_runner.without_optionals, dataset)
 
     def compile(
         self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
@@ -133,15 +104,13 @@ class TensorFlowBackend(Backend):
 
     def copy(self, variable: Any) -> Tensor:
         # TensorFlow copies on write, so this costs nothing until the variable changes.
-        return tf.convert_to_tensor(
-            variable.value if isinstance(variable, keras.Variable) else variable
-        )
+        return tf.convert_to_tensor(internals.native(variable))
 
     def foreign_state(self, layer: Any) -> Iterable[Foreign]:
-        return tensorflow_state.foreign_state(layer)
+        return state.foreign_state(layer)
 
     def preserving_generators(self) -> contextlib.AbstractContextManager:
-        return tensorflow_state.separate_random_stream()
+        return state.separate_random_stream()
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor, tf.SparseTensor):
@@ -166,14 +135,6 @@ class TensorFlowBackend(Backend):
             return error.with_traceback(None)
         return None
 
-    def write_remote(self, directory: str, name: str, content: bytes) -> None:
-        # TensorFlow brings `gs://` along, but knows neither `s3://` nor fsspec's file systems.
-        if directory.partition("://")[0] not in tf.io.gfile.get_registered_schemes():
-            return super().write_remote(directory, name, content)
-        tf.io.gfile.makedirs(directory)
-        with tf.io.gfile.GFile(f"{directory}/{name}", "wb") as file:
-            file.write(content)
-
 
 def _with_values(slices: Any, values: Tensor) -> Tensor:
     return tf.IndexedSlices(values, slices.indices, slices.dense_shape)
@@ -194,4 +155,4 @@ def _distinct_rows(gradient: Tensor) -> Tensor:
     return tf.math.unsorted_segment_sum(gradient.values, tf.gather(first, gradient.indices), count)
 
 
-BACKEND = TensorFlowBackend()
+OPS = TensorFlowOps()

@@ -9,11 +9,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_gradcb._backend.protocol import Tensor
 from keras_gradcb._keras import internals, patches
 from keras_gradcb._keras.table import imported, patched_names, private
+from keras_gradcb._step.examine import WrittenState
 from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.state import Foreign, ModelState
+from keras_gradcb._step.records import Foreign, Tensor
+from keras_gradcb._step.state import ModelState
 
 
 def foreign_state(layer: Any) -> Iterator[Foreign]:
@@ -69,28 +70,28 @@ class Snapshot:
     them itself, so a step that leaves them to its optimizer holds no second copy.
     """
 
-    def __init__(self, watcher: InstrumentedStep) -> None:
-        self._watcher = watcher
-        self._graph = watcher.backend.scope()
+    def __init__(self, step: InstrumentedStep) -> None:
+        self._step = step
+        self._graph = step.ops.scope()
         self._before: dict[int, tuple[Any, Tensor]] = {}
-        self._state: ModelState | None = ModelState(watcher.model)
-        for variable in watcher.always_written(self._state):
+        self._state: ModelState | None = ModelState(step.ops, step.model)
+        for variable in step.always_written(self._state):
             self.note(variable.value)
-        rewinds = watcher.plan.rewind_seeds and tf.executing_eagerly()
+        rewinds = step.plan.rewinds_seeds and tf.executing_eagerly()
         self._rewind = mark_random_stream() if rewinds else lambda: None
 
     def note(self, variable: Any) -> None:
         for copy in _copies(variable):
             if id(copy) not in self._before:
                 # A value that is read inside a `cond` or a loop could not be used outside.
-                nested = self._graph is not None and self._watcher.backend.scope() != self._graph
+                nested = self._graph is not None and self._step.ops.scope() != self._graph
                 with self._graph.as_default() if nested else contextlib.nullcontext():
                     self._before[id(copy)] = copy, copy.read_value()
 
     def note_new_variable(self) -> None:
         self._state = None
 
-    def read(self) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
+    def read(self) -> WrittenState:
         state, entries = self._current_state(), []
         for variable in [*state.forward, *state.weights]:
             if saved := self._saved(variable):
@@ -101,7 +102,7 @@ class Snapshot:
     def restore(self) -> None:
         state = self._current_state()
         for variable in (
-            self._watcher.always_written(state) + state.weights + state.optimizer_variables
+            self._step.always_written(state) + state.weights + state.optimizer_variables
         ):
             for copy, value in self._saved(variable):
                 # `assign` on a replica's copy is only allowed through the strategy.
@@ -109,7 +110,7 @@ class Snapshot:
         self._rewind()
 
     def _current_state(self) -> ModelState:
-        self._state = self._state or ModelState(self._watcher.model)
+        self._state = self._state or ModelState(self._step.ops, self._step.model)
         return self._state
 
     def _saved(self, variable: Any) -> list[tuple[Any, Tensor]]:

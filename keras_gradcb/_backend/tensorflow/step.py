@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_gradcb._backend.protocol import Tensor
 from keras_gradcb._backend.tensorflow.state import OwnWrites, Snapshot
 from keras_gradcb._keras import internals, optimizers, patches
 from keras_gradcb._keras.optimizers import ApplyCall
@@ -18,6 +17,7 @@ from keras_gradcb._keras.table import private
 from keras_gradcb._step.examine import Examination, Verdict
 from keras_gradcb._step.instrumented import InstrumentedStep
 from keras_gradcb._step.losses import LossNotes
+from keras_gradcb._step.records import Tensor
 
 _Function = type(tf.function(lambda: None))
 _THREADED = (
@@ -70,56 +70,56 @@ def _sum_over_replicas(gradients: list[Tensor]) -> list[Tensor]:
 class TensorFlowStep:
     """The function that Keras compiles in place of `train_step`."""
 
-    def __init__(self, watcher: InstrumentedStep) -> None:
-        self._watcher = watcher
-        self._train_step = watcher.model.train_step
+    def __init__(self, step: InstrumentedStep) -> None:
+        self._step = step
+        self._train_step = step.model.train_step
         # First values of the variables that an eager step creates, by `id`. A traced step
         # needs none: TensorFlow traces it again once they exist.
         self.created: dict[int, Tensor] = {}
-        # XLA rounds the update differently once a gradient is itself an output. Handing out its
-        # negative keeps training bit-identical, which the guard's `cond` does not allow anyway.
-        self.negates = watcher.model.jit_compile and not (watcher.plan.guard or watcher.dry_run)
+
+    def flip_signs(self, parts: dict[str, Any]) -> None:
+        """Negates the gradients as they leave the step, and again on the host.
+
+        XLA rounds the update differently once a gradient is itself an output. Handing out its
+        negative keeps training bit-identical. Behind a `cond`, or with no update, that is moot.
+        """
+        plan = self._step.plan
+        if self._step.model.jit_compile and not (plan.takes_back or plan.is_dry):
+            parts["gradients"] = [self._step.ops.times(g, -1) for g in parts["gradients"]]
 
     @tf.autograph.experimental.do_not_convert
     def run(self, data: tuple[Any, Tensor]) -> Any:
-        watcher = self._watcher
+        step = self._step
         batch, settings = data
 
         def begin(_: list[Any]) -> tuple[Examination, Snapshot]:
             self.created.clear()
-            snapshot = Snapshot(watcher)
-            return watcher.begin(settings, snapshot.read), snapshot
+            exam, snapshot = step.begin(settings), Snapshot(step)
+            exam.read_state = snapshot.read
+            return exam, snapshot
 
-        step, snapshot = _across_replicas(begin)
-        notes = LossNotes(watcher.backend, can_nest=_replicas() == 1)
+        exam, snapshot = _across_replicas(begin)
+        notes = LossNotes(step.ops, can_nest=_replicas() == 1)
         writes = OwnWrites(snapshot)
         handlers = {
-            **(writes.handlers() if watcher.plan.guard else {}),
-            **(_custom_step_handlers(notes) if watcher.custom_step else {}),
+            **(writes.handlers() if step.plan.takes_back else {}),
+            **(_custom_step_handlers(notes) if step.is_custom else {}),
         }
+        applies = {"apply": functools.partial(writes.unnoted, self._apply, exam)}
         with self._noting_new_variables(snapshot):
-            logs, extra = watcher.run(
-                step,
-                notes,
-                batch,
-                lambda: self._train_step(batch),
-                {"apply": functools.partial(writes.unnoted, self._apply, step)},
-                handlers,
-            )
-        logs, returned = watcher.take_returned(logs)
+            logs = step.run(exam, notes, batch, lambda: self._train_step(batch), applies, handlers)
+        logs, returned = step.take_returned(logs)
         if returned is not None:
             returned = _sum_over_replicas(returned)
 
         def conclude(replicas: list[tuple[Any, Any]]) -> dict[str, Any]:
             all_logs = [entry for entry, _ in replicas]
-            bad = watcher.conclude(step, all_logs, replicas[0][1], late=watcher.custom_step)
-            if watcher.plan.guard:
-                _run_if(bad, snapshot.restore)
-            return watcher.pack(step, bad, None, extra)
+            bad = step.conclude(exam, all_logs, replicas[0][1], late=step.is_custom)
+            _run_if(bad, snapshot.restore)
+            return step.pack(exam, bad, None)
 
         ((key, outputs),) = _across_replicas(conclude, (logs, returned)).items()
-        if self.negates:
-            outputs["gradients"] = [watcher.backend.times(g, -1) for g in outputs["gradients"]]
+        self.flip_signs(outputs)
         return {key: {**outputs, "logs": logs}}
 
     @contextlib.contextmanager
@@ -134,43 +134,29 @@ class TensorFlowStep:
         with tf.variable_creator_scope(create) if watching else contextlib.nullcontext():
             yield
 
-    def _apply(
-        self, step: Examination, original: Callable, optimizer: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        call = optimizers.read_apply(optimizer, args, kwargs)
+    def _apply(self, exam: Examination, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._step.read_call(*args, **kwargs)
         if call.is_void():
-            return call.make(original, optimizer, call.gradients)
-        if not self._watcher.dry_run:
-            optimizers.build(optimizer, call.variables)
+            return call.make(call.gradients)
         merges = _merges()
 
         def examine(replicas: list[tuple[ApplyCall, list[Tensor]]]) -> Any:
-            verdict = step.examine(optimizer, replicas[0][1], call.variables)
+            verdict = exam.examine(call.optimizer, replicas[0][1], call.variables)
 
-            def apply(own: ApplyCall, gradients: list[Tensor]) -> Any:
-                return own.make(original, optimizer, step.clipped(verdict, gradients))
+            def apply() -> Any:
+                with verdict.at_its_rate():
+                    if merges:
+                        return _apply_on_replicas(verdict, replicas)
+                    return call.make(verdict.scaled(call.gradients))
 
-            if self._watcher.dry_run:
-                return None
-            if not merges:
-                return _run_if(verdict.proceed, lambda: apply(call, call.gradients))
-            return _run_if(
-                verdict.proceed,
-                lambda: _apply_on_replicas(step, verdict, optimizer, apply, replicas),
-            )
+            return _run_if(verdict.proceed, apply)
 
         return _across_replicas(examine, (call, _sum_over_replicas(call.gradients)))
 
 
-def _apply_on_replicas(
-    step: Examination,
-    verdict: Verdict,
-    optimizer: Any,
-    apply: Callable[[ApplyCall, list[Tensor]], Any],
-    replicas: list[tuple[ApplyCall, list[Tensor]]],
-) -> None:
+def _apply_on_replicas(verdict: Verdict, replicas: list[tuple[ApplyCall, list[Tensor]]]) -> None:
     """Updates from the sums that were measured, so that the optimizer need not sum again."""
-    needs_shares = len(replicas) == 1 or _acts_on_shares(optimizer)
+    needs_shares = len(replicas) == 1 or _acts_on_shares(verdict.optimizer)
 
     def update(sealed: _Sealed) -> None:
         call, summed = sealed.value
@@ -178,8 +164,8 @@ def _apply_on_replicas(
         if needs_shares and len(replicas) > 1 and tf.is_tensor(verdict.overflow):
             # The scaler checks the first replica only, which must learn of any overflow.
             poison = tf.where(verdict.overflow, np.nan, 1.0)
-            own = [g if g is None else step.backend.times(g, poison) for g in own]
-        apply(call, own if needs_shares else summed)
+            own = [g if g is None else verdict.ops.times(g, poison) for g in own]
+        call.make(verdict.scaled(own if needs_shares else summed))
 
     strategy = tf.distribute.get_strategy()
     sealed = _Sealed(replicas[0])
@@ -188,7 +174,7 @@ def _apply_on_replicas(
             lambda context: _Sealed(replicas[context.replica_id_in_sync_group])
         )
     with contextlib.ExitStack() as stack:
-        for inner in [] if needs_shares else optimizers.innermost(optimizer):
+        for inner in [] if needs_shares else optimizers.innermost(verdict.optimizer):
             stack.enter_context(internals.shadowed(inner, _all_reduce_sum_gradients=list))
         strategy.extended.call_for_each_replica(update, (sealed,))
 

@@ -8,7 +8,7 @@ import keras
 import torch
 import torch.distributed as distributed
 
-from keras_gradcb._backend import backend
+from keras_gradcb._backend.torch.ops import OPS
 from keras_gradcb._keras import patches
 from keras_gradcb._keras.table import patched_names
 
@@ -16,7 +16,7 @@ from keras_gradcb._keras.table import patched_names
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
     """Answers this thread's collectives as if every process held the same batch."""
-    if backend().count_processes() == 1:
+    if OPS.processes()[1] == 1:
         yield
         return
     # On an accelerator the backward pass would run in another thread, and it may hold collectives.

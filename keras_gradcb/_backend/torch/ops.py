@@ -8,23 +8,19 @@ import keras
 import numpy as np
 import torch
 
-from keras_gradcb._backend.protocol import Backend, Execution, Runner, StepOutputs, Tensor
-from keras_gradcb._backend.torch import state as torch_state
-from keras_gradcb._backend.torch import step as torch_steps
+from keras_gradcb._backend.torch import state
+from keras_gradcb._keras.internals import native
 from keras_gradcb._keras.table import imported
-from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.state import Foreign
+from keras_gradcb._step.ops import Ops
+from keras_gradcb._step.records import Foreign, Tensor
 
 # On a CPU, PyTorch sums a norm in plain float32: 3% off at 50 million equal elements.
 _LONGEST_EXACT_SUM = 1 << 20
 
 
-class TorchBackend(Backend):
+class TorchOps(Ops):
     xp = np
     writes_in_place = True
-
-    def cond(self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        return then() if condition else otherwise()
 
     def as_gradient(self, value: Any) -> Tensor:
         if not isinstance(value, torch.Tensor):
@@ -73,11 +69,11 @@ class TorchBackend(Backend):
         fetched = iter(self.to_numpy(torch.stack(tensors)).tolist() if tensors else ())
         numbers = [next(fetched) if isinstance(s, torch.Tensor) else s for s in scalars]
         values = np.array(numbers, np.float64)
-        if self.count_processes() > 1:
+        if (count := self.processes()[1]) > 1:
             # Every process must come to the same verdict. A NaN in one survives the mean.
             shared = keras.ops.convert_to_tensor(values, "float64")
             torch.distributed.all_reduce(shared)
-            values = self.to_numpy(shared) / self.count_processes()
+            values = self.to_numpy(shared) / count
         vectors, start = [], 0
         for group in groups:
             vectors.append(values[start : start + len(group)])
@@ -87,22 +83,8 @@ class TorchBackend(Backend):
     def join(self, parts: Sequence[Any]) -> Tensor:
         values: list[float] = []
         for part in parts:
-            values += part.tolist() if getattr(part, "ndim", 0) else [part]
+            values += part.tolist() if getattr(part, "ndim", 0) else [float(part)]
         return np.array(values, np.float64)
-
-    def make_runner(self, watcher: InstrumentedStep) -> Runner:
-        return torch_steps.TorchRunner(watcher)
-
-    def open_execution(self, runner: Any, *args: Any) -> Execution:
-        return torch_steps.TorchExecution(runner, *args)
-
-    def make_dry_run(
-        self, watcher: InstrumentedStep, batch: Any, compiled: bool
-    ) -> Callable[[Any, np.ndarray], StepOutputs]:
-        return torch_steps.make_dry_run(watcher, batch)
-
-    def batches(self, adapter: Any) -> Iterable[Any]:
-        return adapter.get_torch_dataloader()
 
     def compile(
         self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
@@ -113,16 +95,14 @@ class TorchBackend(Backend):
         return torch.compiler.is_compiling()
 
     def copy(self, variable: Any) -> Tensor:
-        return (
-            (variable.value if isinstance(variable, keras.Variable) else variable).detach().clone()
-        )
+        return native(variable).detach().clone()
 
     def foreign_state(self, layer: Any) -> Iterable[Foreign]:
-        return torch_state.foreign_state(layer)
+        return state.foreign_state(layer)
 
     @contextlib.contextmanager
     def preserving_generators(self) -> Iterator[None]:
-        rewind = torch_state.mark_random_state()
+        rewind = state.mark_random_state()
         try:
             yield
         finally:
@@ -140,12 +120,11 @@ class TorchBackend(Backend):
     def bincount(self, indices: Tensor, bins: int) -> Tensor:
         return torch.bincount(indices.reshape(-1), minlength=bins)
 
-    def count_processes(self) -> int:
+    def processes(self) -> tuple[int, int]:
         joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return torch.distributed.get_world_size() if joined else 1
-
-    def is_first_process(self) -> bool:
-        return self.count_processes() == 1 or torch.distributed.get_rank() == 0
+        return (
+            (torch.distributed.get_rank(), torch.distributed.get_world_size()) if joined else (0, 1)
+        )
 
 
 def _sum_of_squares(flat: Tensor) -> Tensor:
@@ -156,4 +135,4 @@ def _sum_of_squares(flat: Tensor) -> Tensor:
     return torch.stack([torch.dot(part, part) for part in flat.split(_LONGEST_EXACT_SUM)]).sum()
 
 
-BACKEND = TorchBackend()
+OPS = TorchOps()

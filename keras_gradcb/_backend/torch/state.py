@@ -8,12 +8,13 @@ from typing import Any
 import keras
 import torch
 
-from keras_gradcb._backend.protocol import Tensor
 from keras_gradcb._keras import patches
 from keras_gradcb._keras.internals import native
 from keras_gradcb._keras.table import imported, private
+from keras_gradcb._step.examine import WrittenState
 from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.state import Foreign, ModelState
+from keras_gradcb._step.records import Foreign, Tensor
+from keras_gradcb._step.state import ModelState
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,30 +78,28 @@ class Snapshot:
     - A tensor's version counter tells of the rest, too late for this step but not for the next.
     """
 
-    def __init__(
-        self, watcher: InstrumentedStep, written_in_place: set[int], is_first: bool
-    ) -> None:
-        self._watcher = watcher
-        self._state = state = ModelState(watcher.model)
+    def __init__(self, step: InstrumentedStep, written_in_place: set[int], is_first: bool) -> None:
+        self._step = step
+        self._state = state = ModelState(step.ops, step.model)
         self._written_in_place = written_in_place
-        in_optimizers = state.optimizer_variables if watcher.custom_step else []
+        in_optimizers = state.optimizer_variables if step.is_custom else []
         self._weights = {id(v): v for v in [*state.weights, *in_optimizers]}
         self._before: dict[int, tuple[Any, Tensor]] = {}
         self._missed: dict[int, Any] = {}
         self._paused = False
         self._versions = self._read_versions()
-        self._rewind = mark_random_state() if watcher.plan.rewind_seeds else lambda: None
-        self._is_compiled = watcher.is_compiled and not watcher.dry_run
+        self._rewind = mark_random_state() if step.plan.rewinds_seeds else lambda: None
+        self._is_compiled = step.is_compiled and not step.plan.is_dry
         # A layer that the step builds brings variables that are not known yet.
         is_built = all(layer.built for layer in state.layers)
         self._known = None if is_built else set(map(id, state.everything))
-        self._watches_ops = is_first and (watcher.dry_run or not self._watching_changes_kernels())
+        self._watches_ops = is_first and (step.plan.is_dry or not self._watching_changes_kernels())
         # Patching so busy a class slows a small step, and Keras' own step assigns no weight.
-        self._watches_assign = (watcher.custom_step or not is_built) and not self._is_compiled
+        self._watches_assign = (step.is_custom or not is_built) and not self._is_compiled
         # Where ops cannot be watched, the first run compares values instead.
         self._suspects = self._likely_written() if is_first and not self._watches_ops else []
         foreseen = [self._weights[key] for key in written_in_place if key in self._weights]
-        for variable in [*watcher.always_written(state), *foreseen, *self._suspects]:
+        for variable in [*step.always_written(state), *foreseen, *self._suspects]:
             self._note(variable)
 
     def handlers(self) -> patches.Handlers:
@@ -140,7 +139,7 @@ class Snapshot:
                         self._missed[id(weight)] = weight
         return list(self._missed.values())
 
-    def read(self) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
+    def read(self) -> WrittenState:
         state = self._current_state()
         # A buffer is listed as a new object each time.
         checked = {id(v): v for v in [*self._state.forward, *state.forward, *state.weights]}
@@ -155,7 +154,7 @@ class Snapshot:
         self._rewind()
 
     def _current_state(self) -> ModelState:
-        return self._state if self._known is None else ModelState(self._watcher.model)
+        return self._state if self._known is None else ModelState(self._step.ops, self._step.model)
 
     def _watching_changes_kernels(self) -> bool:
         # Attention leaves its fused path under any `TorchFunctionMode`.
@@ -163,7 +162,7 @@ class Snapshot:
         return self._is_compiled or any(isinstance(m, torch.nn.MultiheadAttention) for m in modules)
 
     def _likely_written(self) -> list[Any]:
-        if self._watcher.custom_step:
+        if self._step.is_custom:
             return self._state.weights
         wrappers = [x for x in self._state.layers if isinstance(x, keras.layers.TorchModuleWrapper)]
         return [weight for layer in wrappers for weight in layer.non_trainable_weights]

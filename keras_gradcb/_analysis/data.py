@@ -1,0 +1,107 @@
+"""Reads batches from any data that `fit` takes, and leaves the random generators alone."""
+
+import contextlib
+import inspect
+import itertools
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_gradcb._backend import backend, backend_module
+from keras_gradcb._keras import internals
+from keras_gradcb._step.records import Batch
+
+_INFINITE = -1  # `tf.data.INFINITE_CARDINALITY`
+_NO_DATA = "The data must hold at least one sample. Received: x with none"
+
+
+def check_model(model: keras.Model) -> None:
+    internals.refuse_keras_2(model)
+    if not hasattr(model, "train_step"):
+        raise TypeError(f"`model` must be a Keras model. Received: model={model!r}")
+    if not model.compiled:
+        raise ValueError(
+            "`model` must be compiled, as its loss defines the gradients. Call "
+            f"`model.compile(loss=...)` first. Received: model={model!r}"
+        )
+
+
+def is_endless(x: Any) -> bool:
+    """Whether the data says that it never ends. A generator cannot tell."""
+    if isinstance(x, keras.utils.PyDataset):
+        return x.num_batches is None
+    return hasattr(x, "element_spec") and hasattr(x, "cardinality") and x.cardinality() == _INFINITE
+
+
+@contextlib.contextmanager
+def preserving_generators() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with backend().preserving_generators():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _not_empty(batches: Iterator[Batch]) -> Iterator[Batch]:
+    first = next(batches, None)
+    if first is None:
+        raise ValueError(_NO_DATA)
+    yield first
+    # Not `yield from`, which would close the user's generator along with this one.
+    for batch in batches:  # noqa: UP028
+        yield batch
+
+
+@contextlib.contextmanager
+def read_batches(
+    x: Any, y: Any, sample_weight: Any, batch_size: int | None
+) -> Iterator[tuple[Iterator[Batch], int | None]]:
+    """The batches of any data that `fit` takes, in order, and their number if it is known."""
+    if x is None:
+        raise ValueError("`x` must be data that `fit` takes. Received: x=None")
+    if inspect.isgenerator(x):
+        x = _not_empty(x)
+    shapes = [getattr(leaf, "shape", None) for leaf in keras.tree.flatten(x)]
+    sizes = [shape[0] for shape in shapes if shape is not None and len(shape)]
+    if not shapes or 0 in sizes:
+        raise ValueError(_NO_DATA)
+    batch_size = batch_size or max(sizes, default=32)
+    # Starting a PyTorch loader draws a random number, and so does a dataset that augments.
+    with (
+        preserving_generators(),
+        internals.data_adapter(x, y, sample_weight, batch_size) as adapter,
+    ):
+        if adapter.num_batches == 0:
+            raise ValueError(_NO_DATA)
+        batches = iter(backend_module("dry_run").batches(adapter))
+        first = next(batches, None)
+        if first is None:
+            raise ValueError(_NO_DATA)
+        yield itertools.chain([first], batches), adapter.num_batches
+
+
+def first_batch(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    batch_size: int | None = None,
+) -> Batch:
+    """One batch as `train_step` gets it. Without a `batch_size`, arrays are taken whole."""
+    check_model(model)
+    with read_batches(x, y, sample_weight, batch_size) as (batches, _):
+        return next(batches)
+
+
+def float_arrays(structure: Any) -> list[np.ndarray]:
+    leaves = [leaf for leaf in keras.tree.flatten(structure) if hasattr(leaf, "dtype")]
+    return [widened(backend().to_numpy(x)) for x in leaves if keras.backend.is_float_dtype(x.dtype)]
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)

@@ -1,0 +1,62 @@
+"""PyTorch's train step without its update."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from keras_gradcb._backend.protocol import Settings
+from keras_gradcb._backend.torch.alone import alone
+from keras_gradcb._backend.torch.state import Snapshot
+from keras_gradcb._backend.torch.step import TorchStep
+from keras_gradcb._keras import internals
+from keras_gradcb._step.instrumented import InstrumentedStep
+from keras_gradcb._step.records import Batch, Foreign, StepOutputs
+from keras_gradcb._step.state import ModelState, preserving
+
+
+def batches(adapter: Any) -> Iterable[Batch]:
+    return adapter.get_torch_dataloader()
+
+
+def make_dry_run(
+    step: InstrumentedStep, batch: Batch, training: bool, compiled: bool
+) -> Callable[[Batch, Settings], StepOutputs]:
+    model = step.model
+    spare = internals.spare_loss(model)
+    with alone(), internals.shadowed(model, **spare):
+        _build(step, batch)
+    torch_step = TorchStep(step, model.train_step)
+
+    def run(batch: Batch, settings: Settings) -> StepOutputs:
+        parameters = [variable.value for variable in model.trainable_weights]
+        gradients = [parameter.grad for parameter in parameters]
+        modes = {module: module.training for module in model.modules()}
+        try:
+            for parameter in parameters:
+                parameter.grad = None
+            model.train(training)
+            with alone(), internals.shadowed(model, **spare), torch.enable_grad():
+                return torch_step.run(batch, settings, keeps_gradients=True)
+        finally:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+            for module, mode in modes.items():
+                vars(module)["training"] = mode
+
+    return run
+
+
+def _build(step: InstrumentedStep, batch: Batch) -> None:
+    """To find shapes Keras may run a wrapped module for real, and `fit` is going to do so again."""
+    state = ModelState(step.ops, step.model)
+    snapshot = Snapshot(step, set(), is_first=True)
+    with contextlib.ExitStack() as stack:
+        if internals.is_built(step.model):
+            stack.enter_context(step.ops.preserving_generators())
+        buffers = [item for item in state.forward if isinstance(item, Foreign)]
+        stack.enter_context(preserving(step.ops, buffers))
+        stack.callback(snapshot.restore)
+        with snapshot.watching():
+            internals.build_symbolically(step.model, batch)

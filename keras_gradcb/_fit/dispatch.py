@@ -1,0 +1,187 @@
+"""Collects the callbacks' requests, numbers the steps, and hands out the results."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_gradcb._backend import backend
+from keras_gradcb._fit.console import Console
+from keras_gradcb._fit.request import Demand, GradientRequest, OnWeights, combine
+from keras_gradcb._fit.run import GradientRun, Logs
+from keras_gradcb._keras import optimizers
+from keras_gradcb._step.records import GradientReport, GradientResult, StepOutputs, Tensor
+from keras_gradcb._utils.names import listed
+
+_MOST_FUNCTIONS = 8
+_GRADIENTS = {wanted: GradientRequest(gradients=wanted) for wanted in (False, True)}
+
+_last_steps: "weakref.WeakKeyDictionary[keras.Layer, int]" = weakref.WeakKeyDictionary()
+# A GAN's critic, for one, is updated several times in a step.
+_updates_a_step: "weakref.WeakKeyDictionary[keras.Optimizer, int]" = weakref.WeakKeyDictionary()
+
+
+class Dispatcher:
+    """Serves the callbacks of one `fit`, or of one open `GradientMonitor`."""
+
+    def __init__(self, model: keras.Layer, verbose: int | str = 0) -> None:
+        self.callbacks: list[Any] = []  # Each a `GradientCallback`.
+        self.latest_norm: float | None = None
+        self._model, self._console, self._logs = model, Console(verbose), Logs()
+        self.run = GradientRun(model, self._console, self._logs)
+        self._step = self._batch = 0
+        self._first_counts: dict[keras.Optimizer, int] = {}  # Until the first step is numbered.
+        self._norm_total, self._applied_steps = 0.0, 0
+        self._functions: set[Callable | None] = {None}
+        self._names_asked: set[str] = set()
+        self._names_used: set[str] = set()
+        self._weights: dict[int, Tensor] | None = None
+        self._awaiting_update: tuple[GradientResult, list[OnWeights]] | None = None
+
+    def add(self, callback: Any) -> None:
+        if not any(callback is other for other in self.callbacks):
+            self.callbacks.append(callback)
+        callback.gradient_run = self.run
+
+    def resume_counting(self, known: Iterable[keras.Optimizer]) -> None:
+        self._first_counts = {optimizer: optimizers.count_updates(optimizer) for optimizer in known}
+        self._resume()
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._console.release()
+        self.run.epoch, self._batch, self._norm_total, self._applied_steps = epoch, 0, 0.0, 0
+
+    def end_epoch(self) -> float:
+        """Returns the mean global norm of the epoch's applied steps."""
+        self._console.release()
+        self._console.hold()
+        return self._norm_total / self._applied_steps if self._applied_steps else math.nan
+
+    def finish(self) -> None:
+        self._console.release()
+        self.flush()
+        if unknown := sorted(self._names_asked - self._names_used):
+            warnings.warn(
+                f"A request named the optimizer {listed(unknown)}, which no step used, so that "
+                f"had no effect. The steps used {listed(sorted(self._names_used)) or 'none'}.",
+                stacklevel=2,
+            )
+
+    def flush(self) -> None:
+        self._weights = self._awaiting_update = None
+        for log in self._logs.all:
+            log.flush()
+
+    def ask(self, ahead: int = 0) -> Demand:
+        """What the callbacks need of the next step, or of the one `ahead` steps after it."""
+        step, requests = self._step + 1 + ahead, []
+        for callback in self.callbacks:
+            if callback.gradient_freq:
+                requests.append(_GRADIENTS[step % callback.gradient_freq == 0])
+            request = callback.gradient_request(step)
+            if isinstance(request, GradientRequest):
+                requests.append(request)
+            elif request is not None:
+                raise TypeError(
+                    f"`{type(callback).__name__}.gradient_request` must return a "
+                    f"`GradientRequest` or `None`. Received: {request!r}"
+                )
+        demand = combine(requests)
+        if demand.numbers:
+            self._functions.update(getattr(rule, "function", None) for rule in demand.plan.rules)
+            self._names_asked.update(*(v for v in demand.numbers if isinstance(v, Mapping)))
+            if len(self._functions) > _MOST_FUNCTIONS + 1:
+                raise RuntimeError(
+                    f"The requests held over {_MOST_FUNCTIONS} different functions, and each "
+                    "compiles the step again. Define the function once, outside `gradient_request`."
+                )
+        return demand
+
+    def copy_weights(self) -> None:
+        """Under accumulation, only a step's first batch finds no copy yet."""
+        if self._weights is None:
+            backend().sync(self._model)
+            self._weights = {id(v): backend().copy(v) for v in self._model.trainable_weights}
+
+    def deliver(
+        self, demand: Demand, batches: Sequence[StepOutputs], between: Callable[[], None]
+    ) -> None:
+        """Hands out results, runs `between`, and hands out reports.
+
+        An error from the first two waits until the end, so that every callback sees the step on
+        which one of them raises, whatever their order.
+        """
+        self._console.note_step()
+        errors = []
+        for outputs in batches:
+            self._count(outputs, demand)
+            for callback in self.callbacks:
+                try:
+                    callback.on_gradient_result(outputs.result)
+                except Exception as error:
+                    errors.append(error)
+        between()
+        for result in (outputs.result for outputs in batches if outputs.result.completes_step):
+            self.run.step = result.step
+            for callback in self.callbacks:
+                if not hasattr(callback.on_gradients, "does_nothing"):
+                    callback.on_gradients(_report(result, callback.gradient_freq))
+        self.run.step = self._step
+        if errors:
+            raise errors[0]
+
+    def show_weights(
+        self, first_value: Callable[[keras.Variable], Tensor] = lambda _: None
+    ) -> None:
+        """Serves `on_weights`, once the step's update has been made."""
+        if self._awaiting_update is None or self._weights is None:
+            return
+        (result, listeners), copies = self._awaiting_update, self._weights
+        self._weights = self._awaiting_update = None
+        backend().sync(self._model)
+        values = {
+            name: copies[id(variable)] if id(variable) in copies else first_value(variable)
+            for name, variable in result.variables.items()
+        }
+        for listener in listeners:
+            listener({name: v for name, v in values.items() if v is not None}, result.variables)
+
+    def _resume(self) -> None:
+        steps = [count // _updates_a_step.get(o, 1) for o, count in self._first_counts.items()]
+        self._step = self.run.step = max([_last_steps.get(self._model, 0), *steps])
+
+    def _count(self, outputs: StepOutputs, demand: Demand) -> None:
+        result = outputs.result
+        for optimizer, updates in outputs.repeated_updates.items():
+            if updates > _updates_a_step.get(optimizer, 1):
+                _updates_a_step[optimizer] = updates
+                if self._first_counts:
+                    self._resume()
+        result.step = self.run.step = self._step + 1
+        result.epoch, result.batch = self.run.epoch, self._batch
+        self._batch += 1
+        self._logs.begin(result.step)
+        self._names_used.update(result.given_norms)
+        if result.completes_step:
+            self._step = _last_steps[self._model] = result.step
+            self._first_counts, self.latest_norm = {}, result.global_norm
+            if result.applied:
+                self._norm_total += result.global_norm
+                self._applied_steps += 1
+            if self._weights is not None:
+                self._awaiting_update = result, demand.on_weights
+
+
+def _report(result: GradientResult, gradient_freq: int) -> GradientReport:
+    """Made of copies, so that one callback cannot change what the next one sees."""
+    arrays = None
+    # A step that ran before `gradient_freq` was set has kept no gradients.
+    if result.gradients and gradient_freq and result.step % gradient_freq == 0:
+        arrays = {n: np.array(backend().to_numpy(result.gradients[n])) for n in result.norms}
+    fields: dict[str, Any] = {name: getattr(result, name) for name in GradientReport.__match_args__}
+    fields.update(norms=dict(result.norms), optimizer_norms=dict(result.optimizer_norms))
+    return GradientReport(**{**fields, "gradients": arrays})

@@ -1,0 +1,145 @@
+"""The tensor operations that a backend provides. All logic that uses them is written once."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+from keras_gradcb._step.records import Foreign, Tensor
+
+Flag: TypeAlias = Any  # A boolean tensor, or NumPy's constant where the answer is known in advance.
+
+
+class Holder:
+    """Holds a tensor for later in the step. Subclasses carry it out of a `cond` or a loop."""
+
+    value: Tensor = None
+
+    def read(self) -> Tensor:
+        return self.value
+
+    def write(self, value: Tensor) -> None:
+        self.value = value
+
+    def take(self) -> Tensor:
+        """The last read of a step, which leaves the holder ready for the next."""
+        return self.read()
+
+
+class Ops(abc.ABC):
+    # The NumPy-like namespace for the small vectors that `gather` and `join` return.
+    xp: ModuleType = keras.ops
+    # Whether state is passed around as values, which may be spread over several processes.
+    is_stateless = False
+    # Whether the host is free while a step runs, so that it can read the next batch.
+    is_asynchronous = False
+    # Whether keeping a variable's value takes a copy. If so, the backend's dry run puts back the
+    # weights that it writes, and the others are left alone.
+    writes_in_place = False
+
+    # Inside the step
+
+    def scope(self) -> Any:
+        """A token for the trace that is running. It differs inside a `cond`, loop or `jit`."""
+        return None
+
+    def nested_holder(self, outer_scope: object, like: Tensor) -> Holder:
+        """A holder of zeros that is written in the current scope and read in `outer_scope`."""
+        raise NotImplementedError
+
+    def cond(self, condition: Flag, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return then() if condition else otherwise()
+
+    @abc.abstractmethod
+    def as_gradient(self, value: Any) -> Tensor:
+        """A plain or sparse tensor of at least 32 bits, outside any autograd graph."""
+
+    def detached(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        """Gradients that stay as they are, even if their owner clears them in place."""
+        return list(gradients)
+
+    @abc.abstractmethod
+    def times(self, gradient: Tensor, factor: Tensor) -> Tensor:
+        """A product that keeps the gradient's type and sparsity."""
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        return gradient
+
+    @abc.abstractmethod
+    def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        """One scalar a gradient, with repeated sparse rows summed first."""
+
+    def rescaled_squares(
+        self, gradients: Sequence[Tensor], squares: Tensor, factors: Tensor
+    ) -> Tensor:
+        """What the vector `squares` would be with each gradient multiplied by its factor."""
+        shifted = [self.times(gradient, factors[i]) for i, gradient in enumerate(gradients)]
+        return self.gather(self.sums_of_squares(shifted))[0]
+
+    @abc.abstractmethod
+    def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """One scalar a tensor, which is finite just if the whole tensor is."""
+
+    def gather(self, *groups: Sequence[Tensor]) -> list[Tensor]:
+        """Each group of scalars as an `xp` vector that is the same in every process."""
+        return [self.join(group) for group in groups]
+
+    @abc.abstractmethod
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Scalars, flags and `xp` vectors as one vector of their widest float type."""
+
+    def count_rows(self, tensor: Tensor) -> Tensor:
+        return tensor.shape[0]
+
+    @abc.abstractmethod
+    def is_tracing(self) -> bool: ...
+
+    # Outside the step
+
+    @abc.abstractmethod
+    def compile(
+        self, function: Callable[..., Any], reads: Sequence[keras.Variable] = (), consumes: int = 0
+    ) -> Callable[..., Any]:
+        """Compiles a function of tensors that may also read the variables in `reads`.
+
+        The caller gives up its first `consumes` arguments, so results may take their memory.
+        """
+
+    def sync(self, model: keras.Layer) -> None:  # noqa: B027
+        """Makes the model's variables hold their current values."""
+
+    @abc.abstractmethod
+    def copy(self, variable: keras.Variable) -> Tensor:
+        """A variable's value that later updates leave alone."""
+
+    def foreign_state(self, layer: keras.Layer) -> Iterable[Foreign]:
+        """State on a layer that Keras does not know of."""
+        return ()
+
+    def preserving_generators(self) -> contextlib.AbstractContextManager:
+        """Leaves the framework's own random state as it was."""
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        """A dense array, which may share memory with the tensor. Every transfer goes here."""
+
+    @abc.abstractmethod
+    def on_host(self, tensor: Tensor) -> bool:
+        """Whether `to_numpy` is free for this tensor."""
+
+    @abc.abstractmethod
+    def bincount(self, indices: Tensor, bins: int) -> Tensor:
+        """Counts on the device."""
+
+    def processes(self) -> tuple[int, int]:
+        """This process's index, and how many train together."""
+        return 0, 1
+
+    def check_numerics(self, norms: Sequence[float], message: str) -> Exception | None:
+        """The framework's own error for non-finite numbers, if it has one."""
+        return None

@@ -1,0 +1,131 @@
+"""What can be done about an update inside the step, one small rule each.
+
+A rule is a pure function from an `Update` to a `Decision`. Rules are compiled into the step. The
+numbers that they go by are an input of it, so those can change without a new trace.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_gradcb._step.norms import l2_norm
+from keras_gradcb._step.ops import Flag, Ops
+from keras_gradcb._step.records import Tensor
+
+
+class Update(NamedTuple):
+    """What is known of one call of an optimizer, before it is made."""
+
+    ops: Ops
+    norms: Tensor  # One for each variable. Under accumulation, of the mean so far.
+    due_norms: Tensor  # The same, but 0 for a variable that this call does not yet change.
+    has_safe_squares: Callable[[], Flag]  # Whether the optimizer can square the gradients.
+    scaler_answers: Flag  # Whether this is an overflow for which the loss scale will be lowered.
+
+
+class Decision(NamedTuple):
+    withhold: Flag = np.False_
+    gradient_factor: Tensor = None  # At most 1. Of several rules' the smallest counts.
+    rate_factor: Tensor = None  # Several rules' are multiplied.
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    name: ClassVar[str]  # That of its field in `GradientRequest`.
+    takes_back: ClassVar[bool] = False  # Whether a withheld step's other writes are undone too.
+    needs_optimizer: ClassVar[bool] = False
+
+    def decide(self, update: Update, setting: Tensor) -> Decision:
+        raise NotImplementedError
+
+    def rejects(self, forward_is_bad: Flag) -> Flag:
+        """Whether a NaN or Inf in the loss or in written state is reason to withhold."""
+        return np.False_
+
+
+class Guard(Rule):
+    name, takes_back = "check_finite", True
+
+    def decide(self, update: Update, setting: Tensor) -> Decision:
+        return Decision(withhold=~(update.has_safe_squares() | update.scaler_answers))
+
+    def rejects(self, forward_is_bad: Flag) -> Flag:
+        return forward_is_bad
+
+
+class Dry(Rule):
+    """Withholds every update. Its setting is a factor on a dynamic loss scale."""
+
+    name = "dry_run"
+
+    def decide(self, update: Update, setting: Tensor) -> Decision:
+        return Decision(withhold=np.True_)
+
+
+@dataclasses.dataclass(frozen=True)
+class NumberRule(Rule):
+    """Goes by one number: its setting, or what the user's function makes of the norm."""
+
+    neutral: ClassVar[float] = math.inf  # The number with which it does nothing.
+    function: Callable[..., Tensor] | None = None
+    keywords: tuple[str, ...] = ()  # The function's arguments, whose values are the setting.
+
+    def _norm_and_number(self, ops: Ops, norms: Tensor, setting: Tensor) -> tuple[Tensor, Tensor]:
+        norm, tensor = l2_norm(norms, ops.xp), keras.ops.convert_to_tensor
+        if self.function is not None:
+            values = ops.join([norm, setting])
+            arguments = {key: tensor(values[1 + i]) for i, key in enumerate(self.keywords)}
+            setting = self.function(tensor(norm), **arguments)
+        pair = ops.join([norm, setting])  # Gives both the same type.
+        return pair[0], pair[1]
+
+
+class NormLimit(NumberRule):
+    name, takes_back = "max_norm", True
+
+    def decide(self, update: Update, setting: Tensor) -> Decision:
+        # Also a batch that only accumulates: a spike in the sum would fail every later batch.
+        norm, limit = self._norm_and_number(update.ops, update.norms, setting)
+        return Decision(withhold=(limit < math.inf) & ~((norm <= limit) | update.scaler_answers))
+
+
+class Clip(NumberRule):
+    name, needs_optimizer = "clip_norm", True
+
+    def decide(self, update: Update, setting: Tensor) -> Decision:
+        xp = update.ops.xp
+        norm, limit = self._norm_and_number(update.ops, update.due_norms, setting)
+        exceeds = xp.isfinite(norm) & (norm > limit)
+        return Decision(gradient_factor=xp.where(exceeds, limit / norm, xp.ones_like(norm)))
+
+
+class RateFactor(NumberRule):
+    name, needs_optimizer, neutral = "learning_rate_factor", True, 1.0
+
+    def decide(self, update: Update, setting: Tensor) -> Decision:
+        return Decision(rate_factor=self._norm_and_number(update.ops, update.due_norms, setting)[1])
+
+
+NUMBER_RULES = NormLimit, Clip, RateFactor
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What a step is compiled to do besides measuring norms."""
+
+    rules: tuple[Rule, ...] = ()
+    keeps_gradients: bool = False
+    rewinds_seeds: bool = False
+
+    @functools.cached_property
+    def takes_back(self) -> bool:
+        return any(rule.takes_back for rule in self.rules)
+
+    @functools.cached_property
+    def is_dry(self) -> bool:
+        return Dry() in self.rules
