@@ -9,7 +9,8 @@ from keras_gradcb._analysis.survey.run import survey_gradients
 from keras_gradcb._fit.request import GradientRequest
 from keras_gradcb._fit.run import GradientRun
 from keras_gradcb._monitor import GradientMonitor
-from keras_gradcb._step.records import GradientReport, GradientResult
+from keras_gradcb._step import GradientResult
+from keras_gradcb._step.records import GradientReport
 from keras_gradcb.callbacks.auto_clip import GradientAutoClip
 from keras_gradcb.callbacks.base import GradientCallback
 from keras_gradcb.callbacks.diagnosis import GradientDiagnosis

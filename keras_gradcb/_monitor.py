@@ -10,10 +10,8 @@ import keras
 from keras_gradcb._backend import backend
 from keras_gradcb._fit.dispatch import Dispatcher
 from keras_gradcb._keras import internals, optimizers
-from keras_gradcb._step.instrumented import InstrumentedStep, Packed, check_gradients
-from keras_gradcb._step.records import Tensor
-from keras_gradcb._step.rules import Plan
-from keras_gradcb._step.sites import OptimizerNames
+from keras_gradcb._step import InstrumentedStep, OptimizerNames, Packed, Plan, Tensor
+from keras_gradcb._step.instrumented import check_gradients
 from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.auto_clip import GradientAutoClip
 from keras_gradcb.callbacks.base import GradientCallback
@@ -137,7 +135,7 @@ class GradientMonitor:
         outputs = step.unpack(measure(gradients, loss, demand.settings(self._names)))
         if withheld := outputs.result.withheld:
             withheld.consequence = _CONSEQUENCE
-        dispatcher.deliver(demand, [outputs], between=lambda: None)
+        dispatcher.deliver(demand, [outputs])
         if backend().is_stateless and optimizers.shapes_gradients(self._optimizer):
             self._optimizer_values = [v.value for v in self._optimizer.variables if not withheld]
         return not withheld

@@ -1,7 +1,5 @@
 """The gradients of one batch."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from typing import Any

@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_gradcb._backend import backend, backend_module
 from keras_gradcb._keras import internals
-from keras_gradcb._step.records import Batch
+from keras_gradcb._step import Batch
 
 _INFINITE = -1  # `tf.data.INFINITE_CARDINALITY`
 _NO_DATA = "The data must hold at least one sample. Received: x with none"

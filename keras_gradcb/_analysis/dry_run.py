@@ -10,10 +10,16 @@ import numpy as np
 from keras_gradcb._analysis.data import preserving_generators
 from keras_gradcb._backend import backend, backend_module
 from keras_gradcb._keras import internals, optimizers, patches
-from keras_gradcb._step.instrumented import NO_GRADIENTS, InstrumentedStep
-from keras_gradcb._step.records import Batch, StepOutputs
-from keras_gradcb._step.rules import Dry, Plan
-from keras_gradcb._step.state import ModelState, preserving
+from keras_gradcb._step import (
+    NO_GRADIENTS,
+    Batch,
+    InstrumentedStep,
+    ModelState,
+    Plan,
+    StepOutputs,
+    preserving,
+)
+from keras_gradcb._step.rules import Dry
 
 _MOST_RETRIES = 32
 

@@ -11,7 +11,7 @@ from keras import ops
 from keras_gradcb._analysis.data import widened
 from keras_gradcb._backend.taps import TapListener, taps
 from keras_gradcb._keras.patches import intercept
-from keras_gradcb._step.records import Tensor
+from keras_gradcb._step import Tensor
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from keras_gradcb._analysis.losses import LossCall
 from keras_gradcb._backend import taps as tapping
 from keras_gradcb._keras import internals
 from keras_gradcb._keras.patches import intercept
-from keras_gradcb._step.records import Batch
+from keras_gradcb._step import Batch
 
 
 def is_opaque(operation: Any) -> bool:
@@ -96,14 +96,14 @@ class Probe:
 class Recording:
     """One step. Calls are in the order in which they ended, ports in that of the data flow."""
 
-    calls: list[Call]
-    ports: list[Port]
-    losses: list[LossCall]
-    added_losses: list[tuple[Call, LossCall]]
-    loss: float | None
-    loss_is_finite: bool
-    loss_scale: float  # The factor in every gradient that the probe read.
-    norms: dict[int, float]  # By the `id` of each variable that has a gradient.
+    calls: list[Call] = field(default_factory=list)
+    ports: list[Port] = field(default_factory=list)
+    losses: list[LossCall] = field(default_factory=list)
+    added_losses: list[tuple[Call, LossCall]] = field(default_factory=list)
+    loss: float | None = None
+    loss_is_finite: bool = True
+    loss_scale: float = 1.0  # The factor in every gradient that the probe read.
+    norms: dict[int, float] = field(default_factory=dict)  # By `id`, for each with a gradient.
 
     @property
     def finite(self) -> bool:
@@ -151,10 +151,7 @@ class _Recorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         # A dry run repeats the step while its loss scale overflows. The last run counts.
-        self.calls: list[Call] = []
-        self.ports: list[Port] = []
-        self.losses: list[LossCall] = []
-        self.added_losses: list[tuple[Call, LossCall]] = []
+        self.heard = Recording()
         self._current: Call | None = None
         self._muted = False
         self._seen: dict[int, tuple[weakref.ref[Any], Port]] = {}
@@ -209,7 +206,7 @@ class _Recorder:
         finally:
             self._current, self._muted = parent, False
         outputs = self._tap_all(call, outputs, is_output=True)
-        self.calls.append(call)
+        self.heard.calls.append(call)
         if parent:
             parent.children.append(call)
         return outputs
@@ -226,7 +223,7 @@ class _Recorder:
         reference, source = self._seen.get(id(tensor), (lambda: None, None))
         port = Port(call, is_output, source if reference() is tensor else None)
         (call.outputs if is_output else call.inputs).append(port)
-        self.ports.append(port)
+        self.heard.ports.append(port)
         port.is_boolean = keras.backend.standardize_dtype(tensor.dtype) == "bool"
         if not self._taps.can_tap(tensor):
             return tensor
@@ -253,18 +250,18 @@ class _Recorder:
     def _on_add_loss(self, original: Any, layer: Any, loss: Any) -> Any:
         # An activity regularizer adds its loss just after the layer's call has ended.
         call = next(
-            (c for c in [self._current, *self.calls[-1:]] if c and c.operation is layer), None
+            (c for c in [self._current, *self.heard.calls[-1:]] if c and c.operation is layer), None
         )
         if call and self._probe.reads_losses and not self._muted:
             for term in keras.tree.flatten(loss):
-                self.added_losses.append((call, record := LossCall(call.path)))
+                self.heard.added_losses.append((call, record := LossCall(call.path)))
                 record.listen_to_values(term)
         return original(layer, loss)
 
     def _on_loss(self, original: Any, loss: keras.Loss, /, *args: Any, **kwargs: Any) -> Any:
         if not self._probe.reads_losses or internals.is_shape_inference((args, kwargs)):
             return original(loss, *args, **kwargs)
-        self.losses.append(record := LossCall(loss.name))
+        self.heard.losses.append(record := LossCall(loss.name))
         return self._probe.prepare_loss(record.run(original, loss, *args, **kwargs))
 
 
@@ -273,7 +270,8 @@ def record_step(model: keras.Model, batch: Batch, probe: Probe, training: bool =
     recorder = _Recorder(model, probe)
     with DryRun(model, training, enclose=recorder.recording) as dry_run, tapping.taps().session():
         outputs = dry_run.run(batch)
-    result = outputs.result
-    norms = {id(result.variables[name]): norm for name, norm in result.norms.items()}
-    heard = recorder.calls, recorder.ports, recorder.losses, recorder.added_losses
-    return Recording(*heard, result.loss, outputs.loss_is_finite, result.loss_scale or 1.0, norms)
+    heard, result = recorder.heard, outputs.result
+    heard.norms = {id(result.variables[name]): norm for name, norm in result.norms.items()}
+    heard.loss, heard.loss_scale = result.loss, result.loss_scale or 1.0
+    heard.loss_is_finite = outputs.loss_is_finite
+    return heard

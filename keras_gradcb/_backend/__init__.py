@@ -13,7 +13,7 @@ from typing import Any
 
 import keras
 
-from keras_gradcb._step.ops import Ops
+from keras_gradcb._step import Ops
 
 _SUPPORTED = ("tensorflow", "jax", "torch")
 _OLDEST_JAX = (0, 7, 2)  # The first with `jax.new_ref` and `jax.make_user_context`.

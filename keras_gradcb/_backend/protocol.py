@@ -1,57 +1,28 @@
 """How a backend runs the instrumented step inside `fit`."""
 
-import abc
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 import keras
 import numpy as np
 
-from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.records import Batch, StepOutputs, Tensor
+from keras_gradcb._step import Batch, InstrumentedStep, StepOutputs, Tensor
 
 Settings = np.ndarray | None  # A row of numbers for each of the plan's rules, if any takes some.
 
 
-class Runner(abc.ABC):
-    """The compiled functions for one model and plan."""
+class Execution:
+    """One call of `train_function`, made from its arguments. It is to run `steps_per_execution`
+    batches, and the plan may change between them."""
 
-    step: InstrumentedStep
-    calls_train_function = False  # The model's own. Otherwise one is made from `train_step`.
-
-    @abc.abstractmethod
-    def open(self, *args: Any) -> "Execution":
-        """Takes the arguments of `train_function`."""
-
-
-class Execution(abc.ABC):
-    """The batches that one call of `train_function` is to run: `steps_per_execution` at most."""
-
-    runner: Any  # Exchanged between two batches when the plan changes.
     can_fuse = False
-    is_eager = True
 
-    @abc.abstractmethod
+    def __init__(self, batches: Iterable[Batch]) -> None:
+        self.batches = iter(batches)
+
     def next_batch(self) -> Batch:
         """Raises `StopIteration` if there is none."""
-
-    @abc.abstractmethod
-    def run(self, batch: Batch, settings: Settings, keeps_gradients: bool) -> StepOutputs: ...
-
-    def run_fused(self, limit: int) -> tuple[list[StepOutputs], Batch]:
-        """Runs up to `limit` batches without the host. One that is withheld is the last, and is
-        returned too."""
-        raise NotImplementedError
-
-    def whole(self, batch: Batch) -> Batch:
-        """A batch with its replicas' shares put together."""
-        return batch
-
-    def prepare(self, batch: Batch, settings: Settings) -> None:  # noqa: B027
-        """Has an unbuilt model create its variables, if that is possible ahead of the step."""
-
-    def first_value(self, variable: keras.Variable) -> Tensor | None:
-        """The value before the update, for a variable that the last step created."""
-        return None
+        return next(self.batches)
 
     def value_of(self, variable: keras.Variable) -> Tensor:
         """A variable's current value, without the cost of a `sync`."""
@@ -60,3 +31,34 @@ class Execution(abc.ABC):
     def result(self, logs: Any) -> Any:
         """What `train_function` returns."""
         return logs
+
+
+class Runner(Protocol):
+    """The compiled functions for one model and plan."""
+
+    step: InstrumentedStep
+    is_eager: bool = True
+    calls_train_function: bool = False  # The model's own. Otherwise one is made from `train_step`.
+
+    def open(self, *args: Any) -> Execution:
+        return Execution(*args)
+
+    def run(self, execution: Any, batch: Batch, settings: Settings, keeps: bool) -> StepOutputs:
+        """Runs one batch. Without `keeps`, its gradients are not going to be read."""
+
+    def run_fused(self, execution: Any, limit: int) -> tuple[list[StepOutputs], Batch]:
+        """Runs up to `limit` batches without the host, if the execution `can_fuse`. One that is
+        withheld is the last, and is returned too."""
+        return [], None
+
+    def whole(self, batch: Batch) -> Batch:
+        """A batch with its replicas' shares put together."""
+        return batch
+
+    def create_variables(self, batch: Batch, settings: Settings) -> None:
+        """Builds an unbuilt model, if that is possible ahead of the step."""
+        return None
+
+    def first_value(self, variable: keras.Variable) -> Tensor | None:
+        """The value before the update, for a variable that the last step created."""
+        return None

@@ -3,8 +3,6 @@
 A tapped step runs eagerly: it runs once or a few times, so compiling it would not pay.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol

@@ -1,6 +1,6 @@
 """Prints between the lines of Keras' progress bar."""
 
-from keras_gradcb._keras.table import imported
+from keras_gradcb._keras import imported
 
 
 class Console:

@@ -14,9 +14,11 @@ from keras_gradcb._fit.console import Console
 from keras_gradcb._fit.request import Demand, GradientRequest, OnWeights, combine
 from keras_gradcb._fit.run import GradientRun, Logs
 from keras_gradcb._keras import optimizers
-from keras_gradcb._step.records import GradientReport, GradientResult, StepOutputs, Tensor
+from keras_gradcb._step import GradientResult, StepOutputs, Tensor
+from keras_gradcb._step.records import GradientReport
 from keras_gradcb._utils.names import listed
 
+FirstValue = Callable[[keras.Variable], Tensor]  # For a variable that the step has created.
 _MOST_FUNCTIONS = 8
 _GRADIENTS = {wanted: GradientRequest(gradients=wanted) for wanted in (False, True)}
 
@@ -108,12 +110,13 @@ class Dispatcher:
             self._weights = {id(v): backend().copy(v) for v in self._model.trainable_weights}
 
     def deliver(
-        self, demand: Demand, batches: Sequence[StepOutputs], between: Callable[[], None]
+        self, demand: Demand, batches: Sequence[StepOutputs], first_value: FirstValue | None = None
     ) -> None:
-        """Hands out results, runs `between`, and hands out reports.
+        """Hands out results, then weights, then reports. `first_value` is `None` if the update
+        is yet to be made, and the caller will `show_weights`.
 
-        An error from the first two waits until the end, so that every callback sees the step on
-        which one of them raises, whatever their order.
+        An error about a result waits until the end, so that every callback sees the step on which
+        one of them raises, whatever their order.
         """
         self._console.note_step()
         errors = []
@@ -124,7 +127,8 @@ class Dispatcher:
                     callback.on_gradient_result(outputs.result)
                 except Exception as error:
                     errors.append(error)
-        between()
+        if first_value:
+            self.show_weights(first_value)
         for result in (outputs.result for outputs in batches if outputs.result.completes_step):
             self.run.step = result.step
             for callback in self.callbacks:
@@ -134,9 +138,7 @@ class Dispatcher:
         if errors:
             raise errors[0]
 
-    def show_weights(
-        self, first_value: Callable[[keras.Variable], Tensor] = lambda _: None
-    ) -> None:
+    def show_weights(self, first_value: FirstValue = lambda _: None) -> None:
         """Serves `on_weights`, once the step's update has been made."""
         if self._awaiting_update is None or self._weights is None:
             return

@@ -15,12 +15,8 @@ from keras_gradcb._fit.interrupts import DeferredInterrupt
 from keras_gradcb._fit.logs import FitLogs
 from keras_gradcb._fit.request import Demand
 from keras_gradcb._fit.unseen import UnseenUpdates
-from keras_gradcb._keras import internals, optimizers
-from keras_gradcb._keras.table import private
-from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.records import Batch, StepOutputs
-from keras_gradcb._step.rules import Plan
-from keras_gradcb._step.sites import OptimizerNames
+from keras_gradcb._keras import internals, optimizers, private
+from keras_gradcb._step import Batch, InstrumentedStep, OptimizerNames, Plan, StepOutputs
 
 # The hooks that callbacks are still joining, by `id(model)`. The callbacks own their hook.
 _forming: "weakref.WeakValueDictionary[int, Hook]" = weakref.WeakValueDictionary()
@@ -146,7 +142,7 @@ class Hook:
             step = InstrumentedStep(backend(), self._model, plan, names)
             cache[plan] = backend_module("runner").make_runner(step)
         self._runner = cache[plan]
-        self._unseen.follow(self._runner.step)
+        self._unseen.follow(self._runner)
 
     def _train(self, *args: Any) -> Any:
         batch, self._armed_batch = self._armed_batch or 0, None
@@ -178,7 +174,6 @@ class Hook:
             demand, count = self.dispatcher.ask(), 1
             if demand.plan != self._runner.step.plan:
                 self._instrument(demand.plan)
-                execution.runner = self._runner
             if execution.can_fuse and not demand.needs_host and self._unseen.seen_gradients:
                 while count < remaining and self.dispatcher.ask(ahead=count) == demand:
                     count += 1
@@ -187,7 +182,7 @@ class Hook:
             else:
                 with DeferredInterrupt():
                     self._unseen.before_step(execution)
-                    batches, last_batch = execution.run_fused(count)
+                    batches, last_batch = self._runner.run_fused(execution, count)
                     self._deliver(execution, demand, batches, last_batch)
             if not batches:
                 if remaining == size:
@@ -205,15 +200,15 @@ class Hook:
         settings = demand.settings(self._runner.step.optimizer_names)
         for listener in demand.on_batch:
             backend().sync(self._model)
-            listener(execution.whole(batch))
+            listener(self._runner.whole(batch))
         if demand.on_weights:
-            execution.prepare(batch, settings)
+            self._runner.create_variables(batch, settings)
             self.dispatcher.copy_weights()
         # The first step's number may be corrected once it has shown how many updates it makes.
         keeps = demand.gradients or (self._is_first_step and demand.plan.keeps_gradients)
         with DeferredInterrupt():
             self._unseen.before_step(execution)
-            batches = [execution.run(batch, settings, keeps)]
+            batches = [self._runner.run(execution, batch, settings, keeps)]
             self._deliver(execution, demand, batches, batch)
         return batches
 
@@ -225,11 +220,10 @@ class Hook:
         last, withheld = batches[-1], batches[-1].result.withheld
         self._unseen.after_step(execution, last)
         if withheld:
-            withheld.data = execution.whole(last_batch)
+            withheld.data = self._runner.whole(last_batch)
             for optimizer in optimizers.averaging(self._model.optimizer):
                 backend().sync(self._model)
                 optimizers.start_averages(optimizer)
         self._logs.note(last.logs, bool(withheld), any_is_good=not batches[0].result.withheld)
         self._is_first_step = False
-        dispatcher = self.dispatcher
-        dispatcher.deliver(demand, batches, lambda: dispatcher.show_weights(execution.first_value))
+        self.dispatcher.deliver(demand, batches, self._runner.first_value)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 import keras
 import numpy as np
 
-from keras_gradcb._step.records import Batch, Tensor
-from keras_gradcb._step.rules import NUMBER_RULES, Guard, NumberRule, Plan, Rule
-from keras_gradcb._step.sites import SETTINGS_COLUMNS, OptimizerNames
+from keras_gradcb._step import Batch, OptimizerNames, Plan, Tensor
+from keras_gradcb._step.rules import NUMBER_RULES, Guard, NumberRule, Rule
+from keras_gradcb._step.sites import SETTINGS_COLUMNS
 from keras_gradcb._utils.arguments import rejection
 
 Setting: TypeAlias = float | Mapping[str, float] | Callable[..., Tensor]

@@ -9,8 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from keras_gradcb._keras import internals
-from keras_gradcb._keras.table import private
+from keras_gradcb._keras import internals, private
 
 
 class StandIn:

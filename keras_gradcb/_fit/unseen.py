@@ -6,10 +6,9 @@ import warnings
 import keras
 
 from keras_gradcb._backend import backend
-from keras_gradcb._backend.protocol import Execution
+from keras_gradcb._backend.protocol import Execution, Runner
 from keras_gradcb._keras import optimizers
-from keras_gradcb._step.instrumented import NO_GRADIENTS, InstrumentedStep
-from keras_gradcb._step.records import StepOutputs
+from keras_gradcb._step import NO_GRADIENTS, StepOutputs
 
 
 class UnseenUpdates:
@@ -20,16 +19,16 @@ class UnseenUpdates:
         self._model = model
         self._ran = False
 
-    def follow(self, step: InstrumentedStep) -> None:
-        self._step = step
-        held = optimizers.optimizers_of(self._model) if step.is_custom else []
+    def follow(self, runner: Runner) -> None:
+        self._step, self._is_eager = runner.step, runner.is_eager
+        held = optimizers.optimizers_of(self._model) if self._step.is_custom else []
         # The optimizers that the step has not been seen to use.
         self._idle = [inner for optimizer in held for inner in optimizers.innermost(optimizer)]
 
     def before_step(self, execution: Execution) -> None:
         self._counts = {optimizer: _count(execution, optimizer) for optimizer in self._idle}
         # An eager step may use its optimizer on some batches only, so one without is no error yet.
-        undecided = not self.seen_gradients and self._step.is_custom and execution.is_eager
+        undecided = not self.seen_gradients and self._step.is_custom and self._is_eager
         self._sizes = self._weight_sizes() if undecided else []
 
     def after_step(self, execution: Execution, outputs: StepOutputs) -> None:

@@ -1,10 +1,9 @@
 """What all backends need of Keras, and cannot have through its public names."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import keras
@@ -12,6 +11,7 @@ import keras
 from keras_gradcb._keras.table import imported, private
 
 _CONTAINERS = list, tuple, dict
+_FIT = inspect.unwrap(keras.Model.fit).__code__
 
 
 @contextlib.contextmanager
@@ -41,14 +41,9 @@ def has_custom_step(model: Any) -> bool:
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
 
 
-@functools.cache
-def _fit_code() -> CodeType:
-    return inspect.unwrap(keras.Model.fit).__code__
-
-
 def _fit_frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
-        if frame.f_code is _fit_code():
+        if frame.f_code is _FIT:
             yield frame
         frame = frame.f_back
 

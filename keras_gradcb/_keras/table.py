@@ -4,7 +4,6 @@ A name must be listed here to be used, and is looked for first, so that a releas
 it gives a clear error instead of a wrong number.
 """
 
-import enum
 import fnmatch
 import functools
 import importlib
@@ -12,16 +11,11 @@ import pkgutil
 import sys
 from typing import Any
 
-
-class Use(enum.Enum):
-    IMPORT = "taken from a private module"
-    READ = "read from an instance"
-    MAYBE = "read if it is there: only some versions or instances have it"
-    SHADOW = "replaced on one instance for a while"
-    PATCH = "replaced on the class and its subclasses while a step runs or traces"
-
-
-IMPORT, READ, MAYBE, SHADOW, PATCH = Use
+IMPORT = "taken from a private module"
+READ = "read from an instance"
+MAYBE = "read if it is there: only some versions or instances have it"
+SHADOW = "replaced on one instance for a while"
+PATCH = "replaced on the class and its subclasses while a step runs or traces"
 _OPTIMIZER, _TRAINERS, _TF = "keras.optimizers.Optimizer", "keras.src.trainers", "tensorflow.python"
 
 # The use, the owner, and its names. `*` stands for any ending.

@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from keras_gradcb._backend import backend
-from keras_gradcb._step.norms import array_norm
-from keras_gradcb._step.records import Tensor
+from keras_gradcb._step import Tensor, array_norm
 
 
 class MeanGradient:

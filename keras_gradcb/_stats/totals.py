@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_gradcb._backend import backend
 from keras_gradcb._stats.magnitudes import Magnitudes
-from keras_gradcb._step.norms import array_norm
+from keras_gradcb._step import array_norm
 
 # Counting every element would cost as much as the step. So only a survey's first elements are
 # all counted, which keeps a short survey exact, and later batches are sampled.

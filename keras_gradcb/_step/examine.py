@@ -15,11 +15,11 @@ import keras
 import numpy as np
 
 from keras_gradcb._keras import optimizers
-from keras_gradcb._step import row
 from keras_gradcb._step.losses import LossNotes
 from keras_gradcb._step.norms import l2_norm, norms_from_squares
 from keras_gradcb._step.ops import Flag, Holder, Ops
 from keras_gradcb._step.records import Tensor
+from keras_gradcb._step.row import APPLIED, BAD, CALLS
 from keras_gradcb._step.rules import Decision, Dry, NumberRule, Plan, Update
 from keras_gradcb._step.sites import OptimizerNames, Site
 
@@ -166,9 +166,9 @@ class Examination:
         for holder in self._holders:
             if holder not in standing:
                 values = holder.read()
-                calls, applied = values[row.CALLS], (values[row.APPLIED] > 0) & ~bad
+                calls, applied = values[CALLS], (values[APPLIED] > 0) & ~bad
                 calls = self.ops.xp.where(bad, calls > 0, calls)
-                holder.write(self.ops.join([calls, applied, values[row.BAD :]]))
+                holder.write(self.ops.join([calls, applied, values[BAD:]]))
 
     def outputs(self, bad: Flag) -> tuple[list[keras.Variable], bool, Tensor, list[Tensor]]:
         """The watched state, whether there is a loss, the row, and the kept gradients."""
@@ -211,11 +211,9 @@ class Examination:
         if ops.scope() != self.scope:
             holder = ops.nested_holder(self.scope, ops.join([0.0, *rest]))
         earlier = holder.read()  # In a loop, the last pass's.
-        values = ops.join([1 if earlier is None else earlier[row.CALLS] + 1, *rest])
+        values = ops.join([1 if earlier is None else earlier[CALLS] + 1, *rest])
         # A later pass must not hide a bad one.
-        holder.write(
-            values if earlier is None else ops.xp.where(earlier[row.BAD] > 0, earlier, values)
-        )
+        holder.write(values if earlier is None else ops.xp.where(earlier[BAD] > 0, earlier, values))
         self._holders.append(holder)
         self.sites.append(site)
         if site.optimizer is not None:
@@ -227,7 +225,7 @@ class Examination:
 
     def _any_bad(self, flags: list[Flag]) -> Flag:
         earlier = self._holders if self._plan.takes_back else []
-        return _any([*flags, *(holder.read()[row.BAD] > 0 for holder in earlier)])
+        return _any([*flags, *(holder.read()[BAD] > 0 for holder in earlier)])
 
     def _as_applied(
         self, gradients: list[Tensor], scale: Tensor, accumulations: list[optimizers.Accumulation]

@@ -211,6 +211,10 @@ class InstrumentedStep:
         }
 
 
+def without_gradients(packed: Packed) -> Packed:
+    return {key: {**parts, "gradients": []} for key, parts in packed.items()}
+
+
 def check_gradients(
     gradients: Sequence[Tensor], variables: Sequence[keras.Variable], rule: str
 ) -> None:

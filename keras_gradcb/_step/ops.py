@@ -1,10 +1,9 @@
 """The tensor operations that a backend provides. All logic that uses them is written once."""
 
-import abc
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import keras
 import numpy as np
@@ -30,16 +29,16 @@ class Holder:
         return self.read()
 
 
-class Ops(abc.ABC):
+class Ops(Protocol):
     # The NumPy-like namespace for the small vectors that `gather` and `join` return.
     xp: ModuleType = keras.ops
     # Whether state is passed around as values, which may be spread over several processes.
-    is_stateless = False
+    is_stateless: bool = False
     # Whether the host is free while a step runs, so that it can read the next batch.
-    is_asynchronous = False
+    is_asynchronous: bool = False
     # Whether keeping a variable's value takes a copy. If so, the backend's dry run puts back the
     # weights that it writes, and the others are left alone.
-    writes_in_place = False
+    writes_in_place: bool = False
 
     # Inside the step
 
@@ -49,12 +48,11 @@ class Ops(abc.ABC):
 
     def nested_holder(self, outer_scope: object, like: Tensor) -> Holder:
         """A holder of zeros that is written in the current scope and read in `outer_scope`."""
-        raise NotImplementedError
+        raise RuntimeError("This backend has no nested scopes.")
 
     def cond(self, condition: Flag, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return then() if condition else otherwise()
 
-    @abc.abstractmethod
     def as_gradient(self, value: Any) -> Tensor:
         """A plain or sparse tensor of at least 32 bits, outside any autograd graph."""
 
@@ -62,14 +60,12 @@ class Ops(abc.ABC):
         """Gradients that stay as they are, even if their owner clears them in place."""
         return list(gradients)
 
-    @abc.abstractmethod
     def times(self, gradient: Tensor, factor: Tensor) -> Tensor:
         """A product that keeps the gradient's type and sparsity."""
 
     def dense(self, gradient: Tensor) -> Tensor:
         return gradient
 
-    @abc.abstractmethod
     def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         """One scalar a gradient, with repeated sparse rows summed first."""
 
@@ -80,7 +76,6 @@ class Ops(abc.ABC):
         shifted = [self.times(gradient, factors[i]) for i, gradient in enumerate(gradients)]
         return self.gather(self.sums_of_squares(shifted))[0]
 
-    @abc.abstractmethod
     def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """One scalar a tensor, which is finite just if the whole tensor is."""
 
@@ -88,19 +83,16 @@ class Ops(abc.ABC):
         """Each group of scalars as an `xp` vector that is the same in every process."""
         return [self.join(group) for group in groups]
 
-    @abc.abstractmethod
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         """Scalars, flags and `xp` vectors as one vector of their widest float type."""
 
     def count_rows(self, tensor: Tensor) -> Tensor:
         return tensor.shape[0]
 
-    @abc.abstractmethod
     def is_tracing(self) -> bool: ...
 
     # Outside the step
 
-    @abc.abstractmethod
     def compile(
         self, function: Callable[..., Any], reads: Sequence[keras.Variable] = (), consumes: int = 0
     ) -> Callable[..., Any]:
@@ -109,10 +101,10 @@ class Ops(abc.ABC):
         The caller gives up its first `consumes` arguments, so results may take their memory.
         """
 
-    def sync(self, model: keras.Layer) -> None:  # noqa: B027
+    def sync(self, model: keras.Layer) -> None:
         """Makes the model's variables hold their current values."""
+        return None
 
-    @abc.abstractmethod
     def copy(self, variable: keras.Variable) -> Tensor:
         """A variable's value that later updates leave alone."""
 
@@ -124,15 +116,12 @@ class Ops(abc.ABC):
         """Leaves the framework's own random state as it was."""
         return contextlib.nullcontext()
 
-    @abc.abstractmethod
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         """A dense array, which may share memory with the tensor. Every transfer goes here."""
 
-    @abc.abstractmethod
     def on_host(self, tensor: Tensor) -> bool:
         """Whether `to_numpy` is free for this tensor."""
 
-    @abc.abstractmethod
     def bincount(self, indices: Tensor, bins: int) -> Tensor:
         """Counts on the device."""
 

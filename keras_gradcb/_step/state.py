@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import keras
 
-from keras_gradcb._keras import internals, optimizers
-from keras_gradcb._keras.table import private
+from keras_gradcb._keras import internals, optimizers, private
 from keras_gradcb._step.ops import Ops
 from keras_gradcb._step.records import Foreign
 

@@ -6,7 +6,7 @@ import math
 
 from keras_gradcb._fit.connect import always
 from keras_gradcb._fit.request import GradientRequest
-from keras_gradcb._step.records import GradientResult
+from keras_gradcb._step import GradientResult
 from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.base import GradientCallback
 

@@ -8,7 +8,8 @@ from keras_gradcb._fit.connect import connect
 from keras_gradcb._fit.request import GradientRequest
 from keras_gradcb._fit.run import GradientRun
 from keras_gradcb._keras import internals
-from keras_gradcb._step.records import GradientReport, GradientResult
+from keras_gradcb._step import GradientResult
+from keras_gradcb._step.records import GradientReport
 from keras_gradcb._utils import arguments
 
 

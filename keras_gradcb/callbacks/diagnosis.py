@@ -1,14 +1,12 @@
 """Diagnoses a model while it trains."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from keras_gradcb._analysis.diagnosis import Diagnosis, Finding, diagnose_batch
 from keras_gradcb._analysis.diagnosis.result import describe
 from keras_gradcb._fit.connect import always
 from keras_gradcb._fit.request import GradientRequest
-from keras_gradcb._step.records import Batch
+from keras_gradcb._step import Batch
 from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.base import GradientCallback
 

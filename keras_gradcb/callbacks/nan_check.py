@@ -7,7 +7,7 @@ from typing import Any
 from keras_gradcb._analysis.origin import Origin, framework_error, replay
 from keras_gradcb._fit.connect import always
 from keras_gradcb._fit.request import GradientRequest
-from keras_gradcb._step.records import GradientResult, Withheld
+from keras_gradcb._step import GradientResult, Withheld
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.names import listed
 from keras_gradcb.callbacks.base import GradientCallback

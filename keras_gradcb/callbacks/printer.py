@@ -6,7 +6,7 @@ from typing import Any
 from keras_gradcb._fit.connect import always
 from keras_gradcb._fit.request import GradientRequest
 from keras_gradcb._stats.histograms import as_text
-from keras_gradcb._step.records import GradientResult
+from keras_gradcb._step import GradientResult
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.figures import shortened
 from keras_gradcb._utils.names import Chosen, Selection

@@ -9,7 +9,7 @@ from keras_gradcb._fit.request import GradientRequest
 from keras_gradcb._log.format import Value
 from keras_gradcb._log.writer import EventLog
 from keras_gradcb._stats.histograms import Values
-from keras_gradcb._step.records import GradientResult, Tensor
+from keras_gradcb._step import GradientResult, Tensor
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.names import Chosen, Selection
 from keras_gradcb.callbacks.base import GradientCallback

@@ -175,7 +175,7 @@ def test_no_sharded_gradient_is_gathered(distributed):
         )
         state = tuple([v.value for v in group] for group in groups)
         steps = (
-            runner.run,
+            runner.compiled,
             lambda state, batch: model.train_function(state, iter([batch])),
         )
         ours, plain = (jax.jit(step).lower(state, data(1)).compile().as_text() for step in steps)

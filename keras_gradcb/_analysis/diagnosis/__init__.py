@@ -7,5 +7,3 @@ that into `records`, and `result` shows them through `plot`, `graph` and `page`.
 from keras_gradcb._analysis.diagnosis.records import Finding
 from keras_gradcb._analysis.diagnosis.result import Diagnosis
 from keras_gradcb._analysis.diagnosis.run import diagnose, diagnose_batch
-
-__all__ = ["Diagnosis", "Finding", "diagnose", "diagnose_batch"]

@@ -1,7 +1,5 @@
 """What to try next, worded from this model's activations, weights, inputs and optimizer."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

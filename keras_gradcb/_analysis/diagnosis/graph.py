@@ -1,7 +1,5 @@
 """Draws the layer graph."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Sequence
 from typing import Any

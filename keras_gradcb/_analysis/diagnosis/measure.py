@@ -1,7 +1,5 @@
 """Turns a recorded step into a `Flow`."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections import Counter

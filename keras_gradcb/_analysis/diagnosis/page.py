@@ -1,7 +1,5 @@
 """Writes a diagnosis as HTML that needs no script and no other file."""
 
-from __future__ import annotations
-
 import base64
 import io
 import shutil

@@ -1,24 +1,19 @@
 """Draws the gradient flow by depth."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from keras_gradcb._analysis.diagnosis.records import COLORS, Finding, LayerRecord, faults
 from keras_gradcb._utils.figures import new_figure, plain, shortened
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _MAX_LABELS = 36
 _MAX_LABEL_LENGTH = 28
 
 
-def flow_figure(layers: Sequence[LayerRecord], findings: Sequence[Finding]) -> Figure:
+def flow_figure(layers: Sequence[LayerRecord], findings: Sequence[Finding]) -> Any:
     figure = new_figure(9, 6)
     gradients, outputs = figure.subplots(2, sharex=True, height_ratios=[2, 1])
     _draw(gradients, [r.gradient_norm for r in layers], "at the layer's output", "#1f6fb2", "o-")

@@ -1,7 +1,5 @@
 """Reduces a layer's outputs and gradients to a few numbers as they pass."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_gradcb._analysis.recording import Port, Probe, anchor_among, depend_on
-from keras_gradcb._step.norms import array_norm
+from keras_gradcb._step import array_norm
 
 _SAMPLE_SIZE = 256
 RELUS = ("relu", "relu6")

@@ -1,7 +1,5 @@
 """What a diagnosis is made of. Plain values only, so it outlives the model and can be pickled."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

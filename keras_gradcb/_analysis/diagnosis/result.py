@@ -1,19 +1,14 @@
 """The result of `diagnose`, and the ways to look at it."""
 
-from __future__ import annotations
-
 import os
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keras_gradcb._analysis.diagnosis import graph, page, plot
 from keras_gradcb._analysis.diagnosis.records import Finding, LayerRecord
 from keras_gradcb._analysis.diagnosis.verdict import count
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,7 +33,7 @@ class Diagnosis:
         """Whether no finding has the severity `"problem"`."""
         return all(finding.severity != "problem" for finding in self.findings)
 
-    def plot(self) -> Figure:
+    def plot(self) -> Any:
         """Returns a Matplotlib figure of the gradient and the outputs by depth, on log scales."""
         return plot.flow_figure(self.layers, self.findings)
 

@@ -1,7 +1,5 @@
 """Rules for a gradient that is stopped at one place: dead, saturated and disconnected layers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
@@ -10,7 +8,7 @@ from keras_gradcb._analysis.diagnosis.flow import Flow, Node, closure
 from keras_gradcb._analysis.diagnosis.records import Finding
 from keras_gradcb._analysis.diagnosis.verdict import Cause, count
 from keras_gradcb._analysis.diagnosis.weights import values, zero_factors
-from keras_gradcb._step.norms import array_norm
+from keras_gradcb._step import array_norm
 
 BLOCKED = 0.95
 MOSTLY_BLOCKED = 0.8

@@ -1,7 +1,5 @@
 """Rules for a gradient that shrinks or grows, with depth or with time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from itertools import pairwise
@@ -13,7 +11,7 @@ from keras_gradcb._analysis.diagnosis.flow import Flow, Node
 from keras_gradcb._analysis.diagnosis.records import Finding
 from keras_gradcb._analysis.diagnosis.verdict import Cause, count
 from keras_gradcb._analysis.diagnosis.weights import learning_rate, values
-from keras_gradcb._step.norms import array_norm
+from keras_gradcb._step import array_norm
 
 # The reasons for these limits are in docs/diagnosis.md.
 VANISHED_FOR_SGD = 1e-3

@@ -1,7 +1,5 @@
 """Measures one batch and applies the rules."""
 
-from __future__ import annotations
-
 from itertools import chain
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Picks one finding for each cause from all that the rules raise."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 

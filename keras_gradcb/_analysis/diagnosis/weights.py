@@ -1,7 +1,5 @@
 """Reads weights and optimizer settings, only when a rule has a suspect."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds who feeds whom, also in models that have no graph."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from keras_gradcb._analysis.diagnosis.flow import Node

@@ -3,5 +3,3 @@
 from keras_gradcb._analysis.origin.record import Origin
 from keras_gradcb._analysis.origin.replay import framework_error, replay
 from keras_gradcb._analysis.origin.search import locate_in_batch, locate_nonfinite
-
-__all__ = ["Origin", "framework_error", "locate_in_batch", "locate_nonfinite", "replay"]

@@ -5,7 +5,7 @@ import keras
 from keras_gradcb._analysis.origin.record import Origin
 from keras_gradcb._analysis.origin.search import locate_in_batch
 from keras_gradcb._backend import backend
-from keras_gradcb._step.records import GradientResult, Withheld
+from keras_gradcb._step import GradientResult, Withheld
 
 
 def replay(model: keras.Model, withheld: Withheld) -> Origin | str:

@@ -4,8 +4,6 @@ A non-finite value is accused only if it leads, unbroken, to the loss or to a we
 So a `-inf` attention mask, or a missing value that the model fills in, is left alone.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The pass over the data."""
 
-from __future__ import annotations
-
 import array
 import itertools
 import math
@@ -15,7 +13,7 @@ from keras_gradcb._analysis.dry_run import DryRun
 from keras_gradcb._analysis.survey.result import GradientSurvey
 from keras_gradcb._stats.noise import noise_scale
 from keras_gradcb._stats.totals import Totals
-from keras_gradcb._step.records import GradientResult
+from keras_gradcb._step import GradientResult
 from keras_gradcb._utils import arguments
 
 

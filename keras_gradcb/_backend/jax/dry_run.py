@@ -8,8 +8,7 @@ import jax
 from keras_gradcb._backend.jax.step import JaxStep, read_state
 from keras_gradcb._backend.protocol import Settings
 from keras_gradcb._keras import internals
-from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.records import Batch, StepOutputs
+from keras_gradcb._step import Batch, InstrumentedStep, StepOutputs
 
 
 def batches(adapter: Any) -> Iterable[Batch]:

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from keras_gradcb._keras.table import private
-from keras_gradcb._step.ops import Holder, Ops
-from keras_gradcb._step.records import Tensor
+from keras_gradcb._keras import private
+from keras_gradcb._step import Holder, Ops, Tensor
 
 # Where `take_current_trace` and `set_current_trace` are depends on the version.
 _core = jax.extend.core if hasattr(jax.extend.core, "take_current_trace") else jax.core

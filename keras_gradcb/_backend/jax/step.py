@@ -12,12 +12,16 @@ import jax.numpy as jnp
 import keras
 
 from keras_gradcb._keras import optimizers
-from keras_gradcb._step.examine import Examination, WrittenState
-from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.losses import LossNotes
-from keras_gradcb._step.ops import Flag, Holder
-from keras_gradcb._step.records import Tensor
-from keras_gradcb._step.state import ModelState
+from keras_gradcb._step import (
+    Examination,
+    Flag,
+    Holder,
+    InstrumentedStep,
+    LossNotes,
+    ModelState,
+    Tensor,
+    WrittenState,
+)
 
 # Its value is part of the key under which JAX caches traces.
 _trace_token = jax.make_user_context(default_value=None)

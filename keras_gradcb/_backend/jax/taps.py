@@ -4,8 +4,6 @@ The tap is a primitive of its own because `jax.custom_vjp` would forbid the forw
 derivatives that physics-informed networks take.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any

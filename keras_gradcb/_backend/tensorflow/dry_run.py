@@ -11,10 +11,8 @@ from keras_gradcb._backend.protocol import Settings
 from keras_gradcb._backend.tensorflow.calls import TracedFunction
 from keras_gradcb._backend.tensorflow.runner import without_optionals
 from keras_gradcb._backend.tensorflow.step import TensorFlowStep
-from keras_gradcb._keras import internals, patches
-from keras_gradcb._keras.table import imported
-from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.records import Batch, StepOutputs, Tensor
+from keras_gradcb._keras import imported, internals, patches
+from keras_gradcb._step import Batch, InstrumentedStep, StepOutputs, Tensor
 
 
 def batches(adapter: Any) -> Iterable[Batch]:

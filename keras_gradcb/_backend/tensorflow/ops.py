@@ -9,10 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gradcb._backend.tensorflow import state
-from keras_gradcb._keras import internals
-from keras_gradcb._keras.table import imported
-from keras_gradcb._step.ops import Flag, Holder, Ops
-from keras_gradcb._step.records import Foreign, Tensor
+from keras_gradcb._keras import imported, internals
+from keras_gradcb._step import Flag, Foreign, Holder, Ops, Tensor
 
 
 class _VariableHolder(Holder):

@@ -9,12 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_gradcb._keras import internals, patches
-from keras_gradcb._keras.table import imported, patched_names, private
-from keras_gradcb._step.examine import WrittenState
-from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.records import Foreign, Tensor
-from keras_gradcb._step.state import ModelState
+from keras_gradcb._keras import imported, internals, patches, private
+from keras_gradcb._keras.table import patched_names
+from keras_gradcb._step import Foreign, InstrumentedStep, ModelState, Tensor, WrittenState
 
 
 def foreign_state(layer: Any) -> Iterator[Foreign]:

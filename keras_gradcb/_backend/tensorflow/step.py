@@ -11,13 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gradcb._backend.tensorflow.state import OwnWrites, Snapshot
-from keras_gradcb._keras import internals, optimizers, patches
+from keras_gradcb._keras import internals, optimizers, patches, private
 from keras_gradcb._keras.optimizers import ApplyCall
-from keras_gradcb._keras.table import private
-from keras_gradcb._step.examine import Examination, Verdict
-from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.losses import LossNotes
-from keras_gradcb._step.records import Tensor
+from keras_gradcb._step import Examination, InstrumentedStep, LossNotes, Tensor, Verdict
 
 _Function = type(tf.function(lambda: None))
 _THREADED = (

@@ -1,7 +1,5 @@
 """Taps on TensorFlow."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 from collections.abc import Iterator
@@ -12,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gradcb._backend.taps import OpListener, TapListener
+from keras_gradcb._keras import imported
 from keras_gradcb._keras.patches import intercept
-from keras_gradcb._keras.table import imported
 
 # False in an inner derivative, such as the du/dx of a physics-informed network.
 _toward_weights = contextvars.ContextVar("toward_weights", default=False)

@@ -11,9 +11,7 @@ from keras_gradcb._backend.torch.alone import alone
 from keras_gradcb._backend.torch.state import Snapshot
 from keras_gradcb._backend.torch.step import TorchStep
 from keras_gradcb._keras import internals
-from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.records import Batch, Foreign, StepOutputs
-from keras_gradcb._step.state import ModelState, preserving
+from keras_gradcb._step import Batch, Foreign, InstrumentedStep, ModelState, StepOutputs, preserving
 
 
 def batches(adapter: Any) -> Iterable[Batch]:

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from keras_gradcb._backend.torch import state
+from keras_gradcb._keras import imported
 from keras_gradcb._keras.internals import native
-from keras_gradcb._keras.table import imported
-from keras_gradcb._step.ops import Ops
-from keras_gradcb._step.records import Foreign, Tensor
+from keras_gradcb._step import Foreign, Ops, Tensor
 
 # On a CPU, PyTorch sums a norm in plain float32: 3% off at 50 million equal elements.
 _LONGEST_EXACT_SUM = 1 << 20

@@ -8,13 +8,9 @@ from typing import Any
 import keras
 import torch
 
-from keras_gradcb._keras import patches
+from keras_gradcb._keras import imported, patches, private
 from keras_gradcb._keras.internals import native
-from keras_gradcb._keras.table import imported, private
-from keras_gradcb._step.examine import WrittenState
-from keras_gradcb._step.instrumented import InstrumentedStep
-from keras_gradcb._step.records import Foreign, Tensor
-from keras_gradcb._step.state import ModelState
+from keras_gradcb._step import Foreign, InstrumentedStep, ModelState, Tensor, WrittenState
 
 
 @dataclasses.dataclass(eq=False)

@@ -11,11 +11,16 @@ import torch
 from keras_gradcb._backend.protocol import Settings
 from keras_gradcb._backend.torch.state import Snapshot
 from keras_gradcb._keras import optimizers, patches
-from keras_gradcb._step.examine import Examination
-from keras_gradcb._step.instrumented import InstrumentedStep, Packed
-from keras_gradcb._step.losses import LossNotes
-from keras_gradcb._step.ops import Flag
-from keras_gradcb._step.records import Batch, StepOutputs, Tensor
+from keras_gradcb._step import (
+    Batch,
+    Examination,
+    Flag,
+    InstrumentedStep,
+    LossNotes,
+    Packed,
+    StepOutputs,
+    Tensor,
+)
 
 
 class TorchStep:

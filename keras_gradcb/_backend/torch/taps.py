@@ -1,10 +1,7 @@
 """Taps on PyTorch."""
 
-from __future__ import annotations
-
 import contextlib
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -12,12 +9,10 @@ import numpy as np
 import torch
 
 from keras_gradcb._backend.taps import OpListener, TapListener
-from keras_gradcb._keras.table import imported
+from keras_gradcb._backend.torch.ops import OPS
+from keras_gradcb._keras import imported
 
-
-@contextlib.contextmanager
-def session() -> Iterator[None]:
-    yield
+session = contextlib.nullcontext
 
 
 def can_tap(tensor: Any) -> bool:
@@ -30,11 +25,8 @@ def can_tap(tensor: Any) -> bool:
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    tensor = tensor.detach()
-    if hasattr(tensor, "full_tensor"):
-        tensor = tensor.full_tensor()
-    tensor = tensor.to_dense().cpu()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    whole = tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
+    return OPS.to_numpy(whole.to_dense())
 
 
 def tap(tensor: Any, listener: TapListener) -> Any:
@@ -85,5 +77,4 @@ class _OpWatcher(imported("TorchDispatchMode")):  # type: ignore[misc]
         return outputs
 
 
-def watch_ops(listener: OpListener) -> contextlib.AbstractContextManager[Any]:
-    return _OpWatcher(listener)
+watch_ops = _OpWatcher
