@@ -136,7 +136,11 @@ class GradientMonitor:
         if withheld := outputs.result.withheld:
             withheld.consequence = _CONSEQUENCE
         dispatcher.deliver(demand, [outputs])
-        if backend().is_stateless and optimizers.shapes_gradients(self._optimizer):
+        if (
+            backend().is_stateless
+            and self._optimizer
+            and optimizers.shapes_gradients(self._optimizer)
+        ):
             self._optimizer_values = [v.value for v in self._optimizer.variables if not withheld]
         return not withheld
 

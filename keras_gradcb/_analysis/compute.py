@@ -9,14 +9,7 @@ import numpy as np
 
 from keras_gradcb._analysis.data import first_batch
 from keras_gradcb._analysis.dry_run import DryRun
-from keras_gradcb._analysis.recording import (
-    Port,
-    Probe,
-    Recording,
-    anchor_among,
-    depend_on,
-    record_step,
-)
+from keras_gradcb._analysis.recording import Port, Probe, anchor_among, depend_on, record_step
 from keras_gradcb._backend import backend
 from keras_gradcb._utils import arguments
 
@@ -96,36 +89,26 @@ class _OutputProbe(Probe):
         return gradient.copy()
 
 
-def _layer_outputs(recording: Recording) -> dict[str, Port]:
-    return {p.name: p for p in recording.ports if p.is_output and p.tapped and p.call.is_layer}
-
-
-def _unscaled(port: Port, recording: Recording) -> np.ndarray:
-    return np.asarray(
-        (port.value if port.gradient is None else port.gradient) / recording.loss_scale
-    )
+def _tap_outputs(model: keras.Model, batch: Any, training: bool, keeps_logits: bool) -> list[Port]:
+    """The layers' outputs, with their gradients unscaled."""
+    heard = record_step(model, batch, _OutputProbe(model, keeps_logits), training)
+    # A layer in the branch of a compiled `cond` that was not taken reports no value.
+    ports = [p for p in heard.ports if p.is_output and p.call.is_layer and p.value is not None]
+    for port in ports:
+        port.bypassed &= port.gradient is None
+        gradient = port.value if port.gradient is None else port.gradient
+        port.gradient = np.asarray(gradient / heard.loss_scale)
+    return ports
 
 
 def _output_gradients(model: keras.Model, batch: Any, training: bool) -> dict[str, np.ndarray]:
-    recording = record_step(model, batch, _OutputProbe(model, keeps_logits=True), training)
-    # A layer in the branch of a compiled `cond` that was not taken reports no value.
-    ports = {
-        name: port for name, port in _layer_outputs(recording).items() if port.value is not None
-    }
-    looped = [name for name, port in ports.items() if port.looped]
-    if looped:
-        warnings.warn(
-            f"Layers inside a compiled loop have no single output and are left out: {looped}",
-            stacklevel=3,
-        )
-    gradients = {
-        name: _unscaled(port, recording) for name, port in ports.items() if not port.looped
-    }
-
+    ports = _tap_outputs(model, batch, training, keeps_logits=True)
+    if looped := [port.name for port in ports if port.looped]:
+        message = f"Layers inside a compiled loop have no single output and are left out: {looped}"
+        warnings.warn(message, stacklevel=3)
+    gradients = {port.name: port.gradient for port in ports if not port.looped}
     # TensorFlow's cross-entropy goes around a final softmax or sigmoid, to its logits.
-    bypassed = [name for name, port in ports.items() if port.bypassed and port.gradient is None]
-    if bypassed:
-        recording = record_step(model, batch, _OutputProbe(model, keeps_logits=False), training)
-        ports = _layer_outputs(recording)
-        gradients.update({name: _unscaled(ports[name], recording) for name in bypassed})
+    if bypassed := {port.name for port in ports if port.bypassed}:
+        ports = _tap_outputs(model, batch, training, keeps_logits=False)
+        gradients.update({port.name: port.gradient for port in ports if port.name in bypassed})
     return gradients

@@ -85,16 +85,10 @@ def read_batches(
         yield itertools.chain([first], batches), adapter.num_batches
 
 
-def first_batch(
-    model: keras.Model,
-    x: Any,
-    y: Any = None,
-    sample_weight: Any = None,
-    batch_size: int | None = None,
-) -> Batch:
+def first_batch(model: keras.Model, x: Any, y: Any, weights: Any, batch_size: int | None) -> Batch:
     """One batch as `train_step` gets it. Without a `batch_size`, arrays are taken whole."""
     check_model(model)
-    with read_batches(x, y, sample_weight, batch_size) as (batches, _):
+    with read_batches(x, y, weights, batch_size) as (batches, _):
         return next(batches)
 
 

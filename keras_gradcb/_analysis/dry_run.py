@@ -10,18 +10,10 @@ import numpy as np
 from keras_gradcb._analysis.data import preserving_generators
 from keras_gradcb._backend import backend, backend_module
 from keras_gradcb._keras import internals, optimizers, patches
-from keras_gradcb._step import (
-    NO_GRADIENTS,
-    Batch,
-    InstrumentedStep,
-    ModelState,
-    Plan,
-    StepOutputs,
-    preserving,
-)
+from keras_gradcb._step import NO_GRADIENTS, Batch, InstrumentedStep, ModelState, Plan, StepOutputs
 from keras_gradcb._step.rules import Dry
 
-_MOST_RETRIES = 32
+_MOST_TRIES = 33
 
 
 class DryRun(contextlib.ExitStack):
@@ -54,25 +46,19 @@ class DryRun(contextlib.ExitStack):
 
     def run(self, batch: Batch) -> StepOutputs:
         """The gradients are unscaled, and still on the device."""
-        share = self._scale_share
-        outputs = self._run(batch, share)
-        # Answer an overflow as the loss scaler would. If even a scale of 1 fails, it is real.
-        for _ in range(_MOST_RETRIES):
-            if not self._overflowed(outputs):
-                break
-            share /= min(16.0, outputs.result.loss_scale or 1.0)
+        share, used = self._scale_share, self._step.optimizer_names.names
+        for _ in range(_MOST_TRIES):
             outputs = self._run(batch, share)
-        if np.isfinite(outputs.result.global_norm):
-            self._scale_share = share
+            if np.isfinite(outputs.result.global_norm):
+                self._scale_share = share
+                break
+            # Answer an overflow as the loss scaler would. If even a scale of 1 fails, it is real.
+            scale = outputs.result.loss_scale or 1.0
+            is_dynamic = any(map(optimizers.is_dynamic_scaler, used))
+            if not (scale > 1 and outputs.loss_is_finite and is_dynamic):
+                break
+            share /= min(16.0, scale)
         return outputs
-
-    def _overflowed(self, outputs: StepOutputs) -> bool:
-        return (
-            any(map(optimizers.is_dynamic_scaler, self._step.optimizer_names.names))
-            and not np.isfinite(outputs.result.global_norm)
-            and outputs.loss_is_finite
-            and (outputs.result.loss_scale or 1.0) > 1
-        )
 
     def _run(self, batch: Batch, scale_share: float) -> StepOutputs:
         step, model = self._step, self._step.model
@@ -82,7 +68,7 @@ class DryRun(contextlib.ExitStack):
         if not model.trainable_weights:
             raise ValueError(f"`model` must have trainable weights. Received: model={model!r}")
         # A custom step may write weights itself, and the next batch must not see that.
-        with preserving(step.ops, self._weights if step.is_custom else []):
+        with step.ops.preserving(self._weights if step.is_custom else []):
             outputs = self._function(batch, np.array([[scale_share]], np.float32))
         if not outputs.has_gradients:
             raise RuntimeError(NO_GRADIENTS)
@@ -92,7 +78,7 @@ class DryRun(contextlib.ExitStack):
         if not backend().writes_in_place:
             self._weights = [*state.weights, *state.optimizer_variables]
         variables = [*state.forward, *state.metrics, *state.seeds, *self._weights]
-        self.enter_context(preserving(backend(), variables))
+        self.enter_context(backend().preserving(variables))
         self.enter_context(preserving_generators())
         if internals.global_seed_generator() is None:
             self.callback(internals.drop_global_seed_generator)
@@ -106,9 +92,5 @@ def _inference_handlers(model: keras.Model) -> patches.Handlers:
             kwargs["training"] = False
         return original(*args, **kwargs)
 
-    calls = (
-        (keras.Layer, "__call__"),
-        (keras.Layer, "stateless_call"),
-        (type(model), "compute_loss"),
-    )
-    return dict.fromkeys(calls, call)
+    calls = [(keras.Layer, name) for name in ("__call__", "stateless_call")]
+    return dict.fromkeys([*calls, (type(model), "compute_loss")], call)

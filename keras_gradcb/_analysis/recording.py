@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,8 @@ from keras import ops
 from keras_gradcb._analysis.data import widened
 from keras_gradcb._analysis.dry_run import DryRun
 from keras_gradcb._analysis.losses import LossCall
-from keras_gradcb._backend import taps as tapping
+from keras_gradcb._backend import backend_module
+from keras_gradcb._backend.taps import TapListener
 from keras_gradcb._keras import internals
 from keras_gradcb._keras.patches import intercept
 from keras_gradcb._step import Batch
@@ -58,7 +60,6 @@ class Port:
     name: str = ""
     value: Any = None
     gradient: Any = None  # `None` if no gradient came back.
-    tapped: bool = False
     is_boolean: bool = False
     bypassed: bool = False  # The loss may use the logits behind this output.
     looped: bool = False  # In a compiled loop, whose rounds cannot be told apart.
@@ -127,26 +128,19 @@ def depend_on(tensor: Any, variable: keras.Variable | None) -> Any:
     return tensor + ops.where(False, element, ops.zeros_like(element))
 
 
-@dataclass
-class _PortListener(tapping.TapListener):
-    port: Port
-    probe: Probe
+def _listener(port: Port, probe: Probe) -> TapListener:
+    @np.errstate(all="ignore")
+    def keep(attribute: str, read: Callable[[Port, np.ndarray], Any], array: np.ndarray) -> None:
+        setattr(port, attribute, read(port, widened(array)))
 
-    def on_value(self, value: np.ndarray) -> None:
-        with np.errstate(all="ignore"):
-            self.port.value = self.probe.read_value(self.port, widened(value))
-
-    def on_gradient(self, gradient: np.ndarray) -> None:
-        with np.errstate(all="ignore"):
-            self.port.gradient = self.probe.read_gradient(self.port, widened(gradient))
-
-    def on_loop(self) -> None:
-        self.port.looped = True
+    on_value = functools.partial(keep, "value", probe.read_value)
+    on_gradient = functools.partial(keep, "gradient", probe.read_gradient)
+    return TapListener(on_value, on_gradient, lambda: setattr(port, "looped", True))
 
 
 class _Recorder:
     def __init__(self, model: keras.Model, probe: Probe) -> None:
-        self._model, self._probe, self._taps = model, probe, tapping.taps()
+        self._model, self._probe, self._taps = model, probe, backend_module("taps")
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -171,26 +165,17 @@ class _Recorder:
     def _on_call(self, original: Any, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._record(operation, lambda a, k: original(operation, *a, **k), args, kwargs)
 
-    def _on_stateless_call(
-        self,
-        original: Any,
-        layer: Any,
-        /,
-        trainable_variables: Any,
-        non_trainable_variables: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        state: list[Any] = []
+    def _on_stateless_call(self, original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The layer's variables come first, and are no inputs.
+        names = ["trainable_variables", "non_trainable_variables"][len(args) :]
+        variables, state = [*args[:2], *map(kwargs.pop, names)], []
 
         def run(args: Any, kwargs: Any) -> Any:
-            outputs, *state[:] = original(
-                layer, trainable_variables, non_trainable_variables, *args, **kwargs
-            )
+            outputs, *rest = original(layer, *variables, *args, **kwargs)
+            state.extend(rest)
             return outputs
 
-        outputs = self._record(layer, run, args, kwargs)
-        return (outputs, *state)
+        return (self._record(layer, run, args[2:], kwargs), *state)
 
     def _record(self, operation: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._muted or internals.is_shape_inference((args, kwargs)):
@@ -227,17 +212,14 @@ class _Recorder:
         port.is_boolean = keras.backend.standardize_dtype(tensor.dtype) == "bool"
         if not self._taps.can_tap(tensor):
             return tensor
-        if keras.backend.is_float_dtype(tensor.dtype) and (
-            is_output or self._probe.taps_input(port)
-        ):
-            original = tensor
-            tensor = self._taps.tap(
-                self._probe.prepare(port, tensor), _PortListener(port, self._probe)
-            )
+        is_wanted = is_output or self._probe.taps_input(port)
+        if is_wanted and keras.backend.is_float_dtype(tensor.dtype):
+            original, listener = tensor, _listener(port, self._probe)
+            tensor = self._taps.tap(self._probe.prepare(port, tensor), listener)
             internals.carry_attributes(original, tensor, logits=self._probe.keeps_logits)
             if not is_output and port.source is None:
                 self._seen[id(original)] = (weakref.ref(original), port)
-            port.tapped, port.bypassed = True, internals.has_logits(tensor)
+            port.bypassed = internals.has_logits(tensor)
         elif not is_output and port.source is not None:
             return tensor
         if is_output:
@@ -249,13 +231,12 @@ class _Recorder:
 
     def _on_add_loss(self, original: Any, layer: Any, loss: Any) -> Any:
         # An activity regularizer adds its loss just after the layer's call has ended.
-        call = next(
-            (c for c in [self._current, *self.heard.calls[-1:]] if c and c.operation is layer), None
-        )
+        candidates = filter(None, [self._current, *self.heard.calls[-1:]])
+        call = next((call for call in candidates if call.operation is layer), None)
         if call and self._probe.reads_losses and not self._muted:
             for term in keras.tree.flatten(loss):
                 self.heard.added_losses.append((call, record := LossCall(call.path)))
-                record.listen_to_values(term)
+                record.listen("values", term)
         return original(layer, loss)
 
     def _on_loss(self, original: Any, loss: keras.Loss, /, *args: Any, **kwargs: Any) -> Any:
@@ -267,8 +248,8 @@ class _Recorder:
 
 def record_step(model: keras.Model, batch: Batch, probe: Probe, training: bool = True) -> Recording:
     """Makes a dry run of `model`'s training step on `batch` under `probe`."""
-    recorder = _Recorder(model, probe)
-    with DryRun(model, training, enclose=recorder.recording) as dry_run, tapping.taps().session():
+    recorder, taps = _Recorder(model, probe), backend_module("taps")
+    with DryRun(model, training, enclose=recorder.recording) as dry_run, taps.session():
         outputs = dry_run.run(batch)
     heard, result = recorder.heard, outputs.result
     heard.norms = {id(result.variables[name]): norm for name, norm in result.norms.items()}

@@ -36,10 +36,8 @@ def _load(framework: str, name: str) -> Any:
             f"Received: KERAS_BACKEND={framework}"
         )
     # JAX is no dependency of ours, so pip has not checked it.
-    if (
-        framework == "jax"
-        and (jax := importlib.import_module("jax")).__version_info__ < _OLDEST_JAX
-    ):
+    jax = importlib.import_module("jax") if framework == "jax" else None
+    if jax and jax.__version_info__ < _OLDEST_JAX:
         raise RuntimeError(
             f"keras_gradcb needs JAX {'.'.join(map(str, _OLDEST_JAX))} or later. Run "
             f"`pip install --upgrade jax`. Received: JAX {jax.__version__}"

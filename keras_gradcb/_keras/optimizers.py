@@ -12,7 +12,8 @@ import keras
 from keras_gradcb._keras.internals import attributes, shadowed
 from keras_gradcb._keras.table import private
 
-_MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", None)
+_MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", ())  # Newer versions have it.
+_SCALER = keras.optimizers.LossScaleOptimizer
 _NEVER_SQUARE = keras.optimizers.SGD, keras.optimizers.Lion, keras.optimizers.Adamax
 
 
@@ -32,16 +33,12 @@ def _overrides(optimizer: keras.Optimizer, name: str) -> bool:
 
 def _wrapped(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """The optimizers that this one hands its gradients to."""
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+    if isinstance(optimizer, _SCALER):
         return [optimizer.inner_optimizer]
-    if _is_multi(optimizer):
+    if isinstance(optimizer, _MULTI_OPTIMIZER):
         return list(optimizer.optimizers)
     # Without an `apply` of its own, a wrapper can only borrow another's update rule.
     return optimizers_of(optimizer) if _overrides(optimizer, "apply") else []
-
-
-def _is_multi(optimizer: keras.Optimizer) -> bool:
-    return _MULTI_OPTIMIZER in type(optimizer).__mro__
 
 
 def _splits_variables(optimizer: keras.Optimizer) -> bool:
@@ -51,9 +48,7 @@ def _splits_variables(optimizer: keras.Optimizer) -> bool:
 
 def is_dynamic_scaler(optimizer: keras.Optimizer) -> bool:
     """Whether it must see an overflow, so that it can lower its loss scale."""
-    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or any(
-        map(is_dynamic_scaler, _wrapped(optimizer))
-    )
+    return isinstance(optimizer, _SCALER) or any(map(is_dynamic_scaler, _wrapped(optimizer)))
 
 
 def loss_scale(optimizer: keras.Optimizer) -> Any:
@@ -62,7 +57,7 @@ def loss_scale(optimizer: keras.Optimizer) -> Any:
         one = keras.ops.ones((), "float32")
         scale = optimizer.scale_loss(one)
         return None if scale is one else scale
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+    if isinstance(optimizer, _SCALER):
         return optimizer.dynamic_scale.value if optimizer.built else float(optimizer.initial_scale)
     if optimizer.loss_scale_factor is not None:
         return float(optimizer.loss_scale_factor)
@@ -78,7 +73,7 @@ def loss_scale(optimizer: keras.Optimizer) -> Any:
 def innermost(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """The optimizers that do the updating. A user's wrapper may do some of it too."""
     found = [leaf for inner in _wrapped(optimizer) for leaf in innermost(inner)]
-    only_wraps = _is_multi(optimizer) or isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    only_wraps = isinstance(optimizer, (_SCALER, _MULTI_OPTIMIZER))
     return found if only_wraps else [optimizer, *found]
 
 
@@ -135,10 +130,8 @@ def start_averages(optimizer: keras.Optimizer) -> None:
 
 def shapes_gradients(optimizer: keras.Optimizer) -> bool:
     """Whether the gradient as applied depends on the optimizer's variables."""
-    return optimizer is not None and (
-        is_dynamic_scaler(optimizer)
-        or any(o.gradient_accumulation_steps for o in innermost(optimizer))
-    )
+    accumulates = any(inner.gradient_accumulation_steps for inner in innermost(optimizer))
+    return accumulates or is_dynamic_scaler(optimizer)
 
 
 def clips(optimizer: keras.Optimizer) -> bool:
@@ -171,9 +164,7 @@ class Accumulation:
     accumulators: dict[int, keras.Variable | None]  # By position in the call; `None` if unbuilt.
 
 
-def accumulations(
-    optimizer: keras.Optimizer, variables: Sequence[keras.Variable]
-) -> list[Accumulation]:
+def accumulations(optimizer: keras.Optimizer, variables: Sequence) -> list[Accumulation]:
     found = []
     for inner in innermost(optimizer):
         steps = inner.gradient_accumulation_steps
@@ -206,9 +197,7 @@ class ApplyCall:
         return len(self.gradients) != len(self.variables) or all(g is None for g in self.gradients)
 
 
-def read_apply(
-    apply: Callable, optimizer: keras.Optimizer, /, *args: Any, **kwargs: Any
-) -> ApplyCall:
+def read_apply(apply: Callable, optimizer: Any, /, *args: Any, **kwargs: Any) -> ApplyCall:
     """Finds the gradients and variables. An optimizer of the user's may take more arguments."""
     gradients = args[0] if args else kwargs.pop("grads", None)
     variables = args[1] if len(args) > 1 else kwargs.get("trainable_variables")
@@ -219,14 +208,10 @@ def read_apply(
             "`grads` and `trainable_variables`."
         )
     # Either may be an iterator, which can be read only once.
-    rest, listed = (
-        list(args[1:]),
-        list(own_variables(optimizer) if variables is None else variables),
-    )
+    listed, rest = list(own_variables(optimizer) if variables is None else variables), args[1:]
     if variables is not None and rest:
-        rest[0] = listed
+        rest = listed, *rest[1:]
     elif variables is not None:
         kwargs["trainable_variables"] = listed
-    return ApplyCall(
-        optimizer, list(gradients), listed, lambda given: apply(optimizer, given, *rest, **kwargs)
-    )
+    gradients = list(gradients)
+    return ApplyCall(optimizer, gradients, listed, lambda g: apply(optimizer, g, *rest, **kwargs))

@@ -21,9 +21,8 @@ class EventLog:
         self._files = RemoteFiles(directory) if "://" in directory else LocalFile(directory)
         # Steps are encoded only as they are written, which keeps that work out of the step.
         self._pending: list[tuple] = []
-        self._queueing, self._writing = threading.Lock(), threading.Lock()
-        self._timers: list[threading.Timer] = []  # The latest, and one that may still be writing.
-        self._is_scheduled = False
+        self._queueing, self._writing = threading.Lock(), threading.RLock()
+        self._timer: threading.Timer | None = None
 
     def write(self, step: int, values: dict[str, Value]) -> None:
         """Takes over the dict."""
@@ -37,26 +36,25 @@ class EventLog:
 
     def flush(self) -> None:
         """Writes all that is pending, and leaves no file or thread open."""
-        self._write(hurry=True)
-        with self._queueing:
-            timers, self._timers, self._is_scheduled = self._timers, [], False
-        for timer in timers:
+        with self._writing:  # A timer that has begun to write may start another.
+            timer = self._timer
+            self._write(hurry=True)
+        if timer is not None:
             timer.cancel()
             timer.join()
         self._warn()
 
     def _schedule(self) -> None:
-        if not self._is_scheduled:
+        if self._timer is None:
             # Not a daemon, so that an exit waits for the last events.
-            timer = threading.Timer(_FLUSH_SECONDS, self._write)
-            timer.daemon = False
-            self._timers, self._is_scheduled = [*self._timers[-1:], timer], True
-            timer.start()
+            self._timer = threading.Timer(_FLUSH_SECONDS, self._write)
+            self._timer.daemon = False
+            self._timer.start()
 
     def _write(self, hurry: bool = False) -> None:
         with self._writing:
             with self._queueing:
-                pending, self._pending, self._is_scheduled = self._pending, [], False
+                pending, self._pending, self._timer = self._pending, [], None
             exiting = not threading.main_thread().is_alive()
             if self._files.write(pending, hurry or exiting):
                 with self._queueing:

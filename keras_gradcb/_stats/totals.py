@@ -1,7 +1,9 @@
-"""Running totals of gradients. They stay on the device, and a batch moves only a small sample."""
+"""Running totals of gradients. They stay on the device: a batch moves a sample at most."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -9,7 +11,7 @@ import numpy as np
 
 from keras_gradcb._backend import backend
 from keras_gradcb._stats.magnitudes import Magnitudes
-from keras_gradcb._step import array_norm
+from keras_gradcb._step import Tensor, array_norm
 
 # Counting every element would cost as much as the step. So only a survey's first elements are
 # all counted, which keeps a short survey exact, and later batches are sampled.
@@ -30,12 +32,8 @@ class _Accumulator:
         self._random = np.random.default_rng(0)
         positions = [self._sample_positions(size) for size in self._sizes]
         self._positions = [keras.ops.convert_to_tensor(p, "int32") for p in positions]
-        self.weights = np.concatenate(
-            [
-                np.full(len(p), n / max(len(p), 1))
-                for p, n in zip(positions, self._sizes, strict=True)
-            ]
-        )
+        counts = np.array(list(map(len, positions)))
+        self.weights = np.repeat(self._sizes / np.maximum(counts, 1), counts)
         self._add = backend().compile(_add, consumes=2)
         self.sums: list[Any] = []
         self.absolutes: list[Any] = []
@@ -146,3 +144,29 @@ class Totals:
     def norm_of_weighted_sum(self) -> float:
         """‖Σ rows × gradient‖ over all variables."""
         return math.hypot(*map(array_norm, self._weighted_sums.values()))
+
+
+class MeanGradient:
+    """The mean of many steps' gradients, each weighted by its rows."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, Tensor] = {}
+        self._rows: Counter[str] = Counter()
+
+    def add(self, gradients: Mapping[str, Tensor], rows: int) -> None:
+        totals = list(map(self._totals.get, gradients))
+        totals = _weighted_adder()(totals, list(gradients.values()), np.array(rows, np.float32))
+        self._totals.update(zip(gradients, totals, strict=True))
+        self._rows.update(dict.fromkeys(gradients, rows))
+
+    def norms(self) -> list[float]:
+        return [array_norm(backend().to_numpy(t)) / self._rows[n] for n, t in self._totals.items()]
+
+
+@functools.cache
+def _weighted_adder() -> Callable[..., list[Tensor]]:
+    def add(totals: list[Tensor], gradients: list[Tensor], weight: Tensor) -> list[Tensor]:
+        parts = [backend().times(backend().dense(gradient), weight) for gradient in gradients]
+        return [p if total is None else total + p for total, p in zip(totals, parts, strict=True)]
+
+    return backend().compile(add)

@@ -69,6 +69,5 @@ class Trend:
         jumps = [abs(b - a) for a, b in itertools.pairwise(late)]
         noise = 2 * statistics.median(jumps or [0.0])
         end, least = statistics.fmean(late), 0.01 * abs(start)
-        return start - end > max(least, noise / math.sqrt(size)) or self.first - end > max(
-            least, noise
-        )
+        on_average = start - end > max(least, noise / math.sqrt(size))
+        return on_average or self.first - end > max(least, noise)

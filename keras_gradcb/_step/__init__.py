@@ -8,4 +8,4 @@ from keras_gradcb._step.ops import Flag, Holder, Ops
 from keras_gradcb._step.records import Batch, Foreign, GradientResult, StepOutputs, Tensor, Withheld
 from keras_gradcb._step.rules import Plan
 from keras_gradcb._step.sites import OptimizerNames
-from keras_gradcb._step.state import ModelState, preserving
+from keras_gradcb._step.state import ModelState

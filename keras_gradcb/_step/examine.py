@@ -196,12 +196,8 @@ class Examination:
     ) -> Flag:
         """Writes the site's part of the row. Returns whether the step is bad by now."""
         ops, forward = self.ops, self._forward
-        flags = [
-            _any([decision.withhold, rejection]) if rule.takes_back else np.False_
-            for rule, decision, rejection in zip(
-                self._plan.rules, decisions, self._rejections(), strict=True
-            )
-        ]
+        judged = zip(self._plan.rules, decisions, self._rejections(), strict=True)
+        flags = [_any([d.withhold, late]) if r.takes_back else np.False_ for r, d, late in judged]
         bad = self._any_bad(flags)
         applied = ~_any([bad, overflow])
         if site.returned and set(map(id, site.variables)).isdisjoint(map(id, forward.state)):

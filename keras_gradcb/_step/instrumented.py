@@ -67,19 +67,12 @@ class InstrumentedStep:
         return Examination(self.ops, self.plan, self.optimizer_names, self._sites, settings)
 
     def run(
-        self,
-        exam: Examination,
-        notes: LossNotes,
-        batch: Batch,
-        train_step: Callable[[], Any],
-        applies: Mapping[str, Callable[..., Any]],
-        more: patches.Handlers,
+        self, exam: Examination, batch: Batch, train_step: Callable, applies: Mapping[str, Callable]
     ) -> Any:
         """Runs one replica's `train_step`. `applies` has a handler for each optimizer method."""
-        exam.notes.append(notes)
+        exam.notes.append(notes := LossNotes(self.ops))
         exam.rows.append(self._count_rows(batch))
-        handlers = {**notes.handlers(self.is_custom), **more}
-        handlers.update(self._optimizer_handlers(exam, notes, applies))
+        handlers = notes.handlers(self.is_custom) | self._optimizer_handlers(exam, notes, applies)
         with patches.intercept(handlers), self._enclose():
             return train_step()
 
@@ -184,7 +177,7 @@ class InstrumentedStep:
 
     def _optimizer_handlers(
         self, exam: Examination, notes: LossNotes, applies: Mapping[str, Callable[..., Any]]
-    ) -> patches.Handlers:
+    ) -> dict[patches.Patch, Callable]:
         inside = False
 
         def outermost(handler: Callable, original: Callable, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_gradcb._keras.patches import Handlers
+from keras_gradcb._keras.patches import Patch
 from keras_gradcb._step.ops import Holder, Ops
 from keras_gradcb._step.records import Tensor
 
@@ -13,19 +13,21 @@ from keras_gradcb._step.records import Tensor
 class LossNotes:
     """The losses that one replica has shown so far in a step."""
 
-    def __init__(self, ops: Ops, can_nest: bool) -> None:
+    def __init__(self, ops: Ops) -> None:
         self._ops = ops
         self._scope = ops.scope()
-        self._can_nest = can_nest
+        self._can_nest = ops.nests_losses()
         self._objectives: list[tuple[Any, Tensor]] = []
         self._scaled = False
         self._updates: dict[keras.Metric, Holder] = {}
         self._results: list[tuple[keras.Metric, Tensor]] = []
 
-    def handlers(self, custom_step: bool) -> Handlers:
-        mean = keras.metrics.Mean
-        results = {(mean, "result"): self._on_result} if custom_step else {}
-        return {(mean, "update_state"): self._on_update, **results}
+    def handlers(self, custom_step: bool) -> dict[Patch, Callable]:
+        handlers: dict[Patch, Callable] = {(keras.metrics.Mean, "update_state"): self._on_update}
+        if custom_step:
+            handlers[keras.metrics.Mean, "result"] = self._on_result
+            handlers.update(self._ops.custom_step_handlers(self.note_objective))
+        return handlers
 
     def note_objective(self, value: Any, about_to_scale: bool = False) -> None:
         """Notes a value that is being differentiated."""
@@ -67,18 +69,15 @@ class LossNotes:
         elsewhere = {tracker for tracker, result in self._results if id(result) in shown}
         return all(t in elsewhere for t in [*self._updates, *(t for t, _ in self._results)])
 
-    def _on_update(
-        self, original: Callable, metric: keras.Metric, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _on_update(self, original: Callable, metric: keras.Metric, *args: Any, **kw: Any) -> Any:
         scope = self._ops.scope()
         if type(metric) is keras.metrics.Mean and (scope == self._scope or self._can_nest):
-            value = self._mean(args[0] if args else kwargs["values"])
-            holder = (
-                Holder() if scope == self._scope else self._ops.nested_holder(self._scope, value)
-            )
+            value = self._mean(args[0] if args else kw["values"])
+            is_nested = scope != self._scope
+            holder = self._ops.nested_holder(self._scope, value) if is_nested else Holder()
             holder.write(value)
             self._updates[metric] = holder
-        return original(metric, *args, **kwargs)
+        return original(metric, *args, **kw)
 
     def _on_result(self, original: Callable, metric: keras.Metric) -> Any:
         result = original(metric)

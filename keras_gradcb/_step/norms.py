@@ -1,7 +1,6 @@
 """L2 norms that neither underflow nor overflow, at the price of one read on an ordinary step."""
 
 import math
-from collections.abc import Sequence
 from types import ModuleType
 
 import numpy as np
@@ -15,7 +14,7 @@ _SMALLEST_EXACT_SUM = 1e-24
 _SHIFT = 2.0**80
 
 
-def norms_from_squares(ops: Ops, gradients: Sequence[Tensor], squares: Tensor) -> Tensor:
+def norms_from_squares(ops: Ops, gradients: list[Tensor], squares: Tensor) -> Tensor:
     """Takes the roots, and reads the gradients again only if a sum was out of range."""
     xp = ops.xp
     tiny, huge = squares < _SMALLEST_EXACT_SUM, xp.isinf(squares)

@@ -1,13 +1,14 @@
 """The tensor operations that a backend provides. All logic that uses them is written once."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, Protocol, TypeAlias
 
 import keras
 import numpy as np
 
+from keras_gradcb._keras.patches import Handlers
 from keras_gradcb._step.records import Foreign, Tensor
 
 Flag: TypeAlias = Any  # A boolean tensor, or NumPy's constant where the answer is known in advance.
@@ -50,6 +51,14 @@ class Ops(Protocol):
         """A holder of zeros that is written in the current scope and read in `outer_scope`."""
         raise RuntimeError("This backend has no nested scopes.")
 
+    def nests_losses(self) -> bool:
+        """Whether a loss that is noted inside a `cond` or a loop can be carried out of it."""
+        return False
+
+    def custom_step_handlers(self, note_objective: Callable[[Tensor], None]) -> Handlers:
+        """The patches that a user's own step needs. They tell what it differentiates."""
+        return {}
+
     def cond(self, condition: Flag, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return then() if condition else otherwise()
 
@@ -69,9 +78,7 @@ class Ops(Protocol):
     def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         """One scalar a gradient, with repeated sparse rows summed first."""
 
-    def rescaled_squares(
-        self, gradients: Sequence[Tensor], squares: Tensor, factors: Tensor
-    ) -> Tensor:
+    def rescaled_squares(self, gradients: list[Tensor], squares: Tensor, factors: Tensor) -> Tensor:
         """What the vector `squares` would be with each gradient multiplied by its factor."""
         shifted = [self.times(gradient, factors[i]) for i, gradient in enumerate(gradients)]
         return self.gather(self.sums_of_squares(shifted))[0]
@@ -93,9 +100,7 @@ class Ops(Protocol):
 
     # Outside the step
 
-    def compile(
-        self, function: Callable[..., Any], reads: Sequence[keras.Variable] = (), consumes: int = 0
-    ) -> Callable[..., Any]:
+    def compile(self, function: Callable, reads: Sequence = (), consumes: int = 0) -> Callable:
         """Compiles a function of tensors that may also read the variables in `reads`.
 
         The caller gives up its first `consumes` arguments, so results may take their memory.
@@ -111,6 +116,17 @@ class Ops(Protocol):
     def foreign_state(self, layer: keras.Layer) -> Iterable[Foreign]:
         """State on a layer that Keras does not know of."""
         return ()
+
+    @contextlib.contextmanager
+    def preserving(self, variables: Sequence[keras.Variable]) -> Iterator[None]:
+        """Puts the variables back after a dry run."""
+        # A dry run donates no buffers.
+        values = [v.value if self.is_stateless else self.copy(v.value) for v in variables]
+        try:
+            yield
+        finally:
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
 
     def preserving_generators(self) -> contextlib.AbstractContextManager:
         """Leaves the framework's own random state as it was."""

@@ -5,6 +5,7 @@ part for each site. That is the site's header, a flag for each rule, the loss sc
 for each accumulation, one norm a variable, and the size of each of its `narrow` gradients.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -36,21 +37,20 @@ class _Part(NamedTuple):
     narrow_sizes: list[float]
 
 
+@dataclasses.dataclass
 class RowFormat:
     """The shape of the rows that one trace of the step gives."""
 
-    def __init__(
-        self,
-        model: keras.Layer,
-        rules: Sequence[Rule],
-        optimizer_names: OptimizerNames,
-        sites: list[Site],
-        state: list[keras.Variable],
-        has_loss: bool,
-    ) -> None:
-        self._model, self._rules, self._optimizers = model, rules, optimizer_names
-        self._sites, self._state, self._has_loss = sites, state, has_loss
-        self._handed = [v for site in sites for v in [*site.variables, *site.missing]]
+    _model: keras.Layer
+    _rules: Sequence[Rule]
+    _optimizers: OptimizerNames
+    _sites: list[Site]
+    _state: list[keras.Variable]
+    _has_loss: bool
+
+    @property
+    def _handed(self) -> list[keras.Variable]:
+        return [v for site in self._sites for v in [*site.variables, *site.missing]]
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
@@ -74,9 +74,7 @@ class RowFormat:
     def _is_one_ordered_site(self) -> bool:
         return self._site_names == [list(self._variables)]
 
-    def read(
-        self, row: list[float], gradients: Sequence[Tensor], unrestored: Sequence[str] = ()
-    ) -> StepOutputs:
+    def read(self, row: list[float], gradients: Sequence, unrestored: Sequence = ()) -> StepOutputs:
         """`unrestored` names what a withheld step wrote, unseen until it was too late."""
         parts = self._parts(row, gradients)
         shown = [part for part in parts if part.site.returned] or parts
@@ -120,9 +118,7 @@ class RowFormat:
             kept = dict(zip(names, tensors, strict=False))
             if row[start + CALLS]:
                 groups = zip(row[flags:norms], site.accumulated, strict=True)
-                pending = [
-                    names[position] for due, group in groups if not due for position in group
-                ]
+                pending = [names[i] for due, group in groups if not due for i in group]
                 named = dict(zip(names, row[norms:sizes], strict=True))
                 parts.append(_Part(site, row[start:flags], named, pending, kept, row[sizes:end]))
         return parts
@@ -140,9 +136,7 @@ class RowFormat:
             tensors.update(_without(part.gradients, left_out))
         return {name: norms[name] for name in self._variables if name in norms}, tensors
 
-    def _by_optimizer(
-        self, parts: list[_Part], instead: dict[str, float] | None = None
-    ) -> dict[str, float]:
+    def _by_optimizer(self, parts: list[_Part], instead: dict | None = None) -> dict[str, float]:
         """The global norm of each optimizer's variables, from its own norms or those `instead`."""
         result: dict[str, float] = {}
         for part in parts:
@@ -158,9 +152,7 @@ class RowFormat:
     def _in_order(self, names: set[str]) -> tuple[str, ...]:
         return tuple(name for name in self._variables if name in names) if names else ()
 
-    def _withheld(
-        self, row: list[float], parts: list[_Part], unrestored: Sequence[str]
-    ) -> Withheld:
+    def _withheld(self, row: list[float], parts: list[_Part], unrestored: Sequence) -> Withheld:
         nonfinite = {name for part in parts for name in _nonfinite(part.norms)}
         too_large = {
             self._names[id(part.site.variables[position])]

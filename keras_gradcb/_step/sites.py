@@ -55,9 +55,8 @@ class Site:
 
     @functools.cached_property
     def _largest_norms(self) -> np.ndarray:
-        return np.array(
-            [_ROOTS[64 if d in ("float64", "complex128") else 32] for d in self._dtypes]
-        )
+        wide = np.isin(self._dtypes, ["float64", "complex128"])
+        return np.where(wide, _ROOTS[64], _ROOTS[32])
 
 
 class OptimizerNames:

@@ -1,8 +1,7 @@
 """Everything in a model that a train step can change. The guard and the dry run put it back."""
 
-import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
 import keras
 
@@ -76,18 +75,6 @@ class ModelState:
 
     def _foreign_in(self, role: str) -> list[keras.Variable]:
         return [item for item in self._foreign if item.role == role]
-
-
-@contextlib.contextmanager
-def preserving(ops: Ops, variables: Sequence[keras.Variable]) -> Iterator[None]:
-    """Puts the variables back after a dry run."""
-    # A dry run donates no buffers.
-    values = [v.value if ops.is_stateless else ops.copy(v.value) for v in variables]
-    try:
-        yield
-    finally:
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
 
 
 def _distinct(variables: Iterable[keras.Variable]) -> list[keras.Variable]:

@@ -4,11 +4,8 @@ import bisect
 import collections
 import math
 
-from keras_gradcb._fit.connect import always
-from keras_gradcb._fit.request import GradientRequest
-from keras_gradcb._step import GradientResult
 from keras_gradcb._utils import arguments
-from keras_gradcb.callbacks.base import GradientCallback
+from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, GradientResult, always
 
 _TAG = "gradients/clip_threshold"
 

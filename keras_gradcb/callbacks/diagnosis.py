@@ -4,11 +4,9 @@ from typing import Any
 
 from keras_gradcb._analysis.diagnosis import Diagnosis, Finding, diagnose_batch
 from keras_gradcb._analysis.diagnosis.result import describe
-from keras_gradcb._fit.connect import always
-from keras_gradcb._fit.request import GradientRequest
 from keras_gradcb._step import Batch
 from keras_gradcb._utils import arguments
-from keras_gradcb.callbacks.base import GradientCallback
+from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, always
 
 
 class GradientDiagnosis(GradientCallback):
@@ -63,13 +61,9 @@ class GradientDiagnosis(GradientCallback):
         super().on_epoch_end(epoch, logs)
         self._epochs_done += 1
         self._is_current = False
-        done = self._epochs_done
-        due = (
-            done.bit_count() == 1
-            if isinstance(self.epoch_freq, str)
-            else done % self.epoch_freq == 0
-        )
-        if due:
+        done, every = self._epochs_done, self.epoch_freq
+        is_due = done.bit_count() == 1 if isinstance(every, str) else done % every == 0
+        if is_due:
             self._diagnose(f"after epoch {epoch + 1}")
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:

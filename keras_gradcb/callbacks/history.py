@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_gradcb._fit.connect import always
-from keras_gradcb._step import GradientResult
 from keras_gradcb._utils import arguments, figures
 from keras_gradcb._utils.names import Chosen, Selection
-from keras_gradcb.callbacks.base import GradientCallback
+from keras_gradcb.callbacks.base import GradientCallback, GradientResult, always
 
 _MOST_COLUMNS = 1000
 

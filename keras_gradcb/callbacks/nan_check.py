@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_gradcb._analysis.origin import Origin, framework_error, replay
-from keras_gradcb._fit.connect import always
-from keras_gradcb._fit.request import GradientRequest
-from keras_gradcb._step import GradientResult, Withheld
+from keras_gradcb._step import Withheld
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.names import listed
-from keras_gradcb.callbacks.base import GradientCallback
+from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, GradientResult, always
 
 _MOST_SKIPS_IN_A_ROW = 100
 # After a skip the seeds move on, or the same dropout mask could fail for ever.

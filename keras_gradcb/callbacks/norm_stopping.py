@@ -6,13 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_gradcb._fit.connect import always
-from keras_gradcb._fit.request import GradientRequest
-from keras_gradcb._stats.mean_gradient import MeanGradient
+from keras_gradcb._stats.totals import MeanGradient
 from keras_gradcb._stats.trend import Trend
-from keras_gradcb._step import GradientResult
 from keras_gradcb._utils import arguments
-from keras_gradcb.callbacks.base import GradientCallback
+from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, GradientResult, always
 
 _TAG = "gradients/stopping_norm"
 _NORMS: dict[str, tuple[str, Callable[[Collection[float]], float]]] = {
@@ -153,21 +150,17 @@ class GradientNormStopping(GradientCallback):
         return f"GradientNormStopping {verdict}. {values}."
 
     def _remarks(self) -> list[str]:
-        remarks = []
+        remarks, norms = [], self._norms
         noisy = self._mini_batches and self.check == "batch"
         if self.stopped_step is None:
-            floor = self._norms.plateau()
+            floor = norms.plateau()
             if floor is not None and floor > self._limit():
                 advice = 'use check="epoch"' if noisy else "lower the learning rate"
                 remarks.append(
                     f"It has settled on a noise floor of about {floor:.3g}, above the threshold. "
                     f"Raise the threshold, or {advice}."
                 )
-        elif (
-            noisy
-            and self.patience == 1
-            and (usual := self._norms.usual_before_dip()) > self._limit()
-        ):
+        elif noisy and self.patience == 1 and (usual := norms.usual_before_dip()) > self._limit():
             remarks.append(
                 f"The stop came from one lucky mini-batch: the usual norm is still {usual:.3g}. "
                 'Raise `patience`, or use check="epoch".'

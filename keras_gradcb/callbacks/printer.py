@@ -3,14 +3,11 @@
 import math
 from typing import Any
 
-from keras_gradcb._fit.connect import always
-from keras_gradcb._fit.request import GradientRequest
 from keras_gradcb._stats.histograms import as_text
-from keras_gradcb._step import GradientResult
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.figures import shortened
 from keras_gradcb._utils.names import Chosen, Selection
-from keras_gradcb.callbacks.base import GradientCallback
+from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, GradientResult, always
 
 _MOST_ROWS = 40
 
@@ -71,11 +68,8 @@ class GradientPrinter(GradientCallback):
         self._latest = None
 
     def _print(self, result: GradientResult) -> None:
-        names = [
-            n
-            for n in self._chosen.among(result.variables)
-            if n in result.norms or n in result.missing
-        ]
+        chosen = self._chosen.among(result.variables)
+        names = [name for name in chosen if name in result.norms or name in result.missing]
         shown = names if self._shows_all else _most_telling(names, result)
         rows = [("name", "shape", "norm", "flags")]
         for name in shown:
@@ -115,9 +109,8 @@ def _flag(name: str, result: GradientResult) -> str:
 def _most_telling(names: list[str], result: GradientResult) -> list[str]:
     if len(names) <= _MOST_ROWS:
         return names
-    flagged = sorted(
-        (n for n in names if _flag(n, result)), key=lambda n: n not in result.nonfinite
-    )
+    flagged = [name for name in names if _flag(name, result)]
     ranked = sorted((n for n in names if not _flag(n, result)), key=result.norms.__getitem__)
+    flagged.sort(key=lambda name: name not in result.nonfinite)
     kept = {*flagged[: _MOST_ROWS // 2], *ranked[: _MOST_ROWS // 4], *ranked[-_MOST_ROWS // 4 :]}
     return [name for name in names if name in kept]

@@ -4,15 +4,13 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keras_gradcb._fit.connect import always
-from keras_gradcb._fit.request import GradientRequest
 from keras_gradcb._log.format import Value
 from keras_gradcb._log.writer import EventLog
 from keras_gradcb._stats.histograms import Values
-from keras_gradcb._step import GradientResult, Tensor
+from keras_gradcb._step import Tensor
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.names import Chosen, Selection
-from keras_gradcb.callbacks.base import GradientCallback
+from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, GradientResult, always
 
 # "auto" counts steps, not seconds, so that several processes agree on it.
 _AUTO_LONGEST_GAP = 1000

@@ -6,19 +6,22 @@ from collections.abc import Sequence
 
 import keras
 
+from keras_gradcb._analysis.diagnosis import weights
 from keras_gradcb._analysis.diagnosis.flow import Flow, Node
 from keras_gradcb._analysis.diagnosis.readings import RELUS
 from keras_gradcb._analysis.diagnosis.verdict import count
-from keras_gradcb._analysis.diagnosis.weights import (
-    kernel_spread,
-    learning_rate,
-    mean_bias,
-    zero_factors,
-)
 from keras_gradcb._analysis.origin import Origin
 
 _LARGE_RMS = 5.0
 _CLIP = "Clipping (`global_clipnorm` on the optimizer) limits the damage meanwhile."
+CUT = (
+    "Look there for stop_gradient, round, sign, argmax, a cast to integers or a detour through "
+    "NumPy. If the cut is meant, set `trainable = False` on the layers before it."
+)
+UNUSED_OUTPUT = (
+    "Check that this output has a loss with a weight above zero, and that the loss uses no round, "
+    "argmax or NumPy. If it is not meant to learn, set `trainable = False`."
+)
 _RECTIFIERS = (*RELUS, "leaky_relu", "gelu", "silu", "elu")
 
 
@@ -35,7 +38,7 @@ def _has_trained(flow: Flow) -> bool:
 
 def _lower_rate(flow: Flow) -> str:
     return (
-        f"If it was not so before training, the learning rate ({learning_rate(flow.optimizer):.2g})"
+        f"If it was not so before training, the learning rate ({flow.learning_rate:.2g})"
         " is too high: start again with a tenth of it, or with a warm-up."
     )
 
@@ -53,7 +56,7 @@ def unscaled_inputs(flow: Flow, node: Node) -> str | None:
 def _misscaled_kernels(way: Sequence[Node], too_large: bool) -> str | None:
     """Compares the kernels with the spread that keeps a signal level (He et al. 2015)."""
     rectified = any(node.record.activation in _RECTIFIERS for node in way)
-    spreads = [(node, found) for node in way if (found := kernel_spread(node))]
+    spreads = [(node, found) for node in way if (found := weights.kernel_spread(node))]
     if not spreads:
         return None
     level = [math.sqrt((2 if rectified else 1) / fan_in) for _, (_, fan_in) in spreads]
@@ -82,7 +85,7 @@ def vanishing(flow: Flow, way: Sequence[Node], start: Node | None = None) -> str
                 f'meets {len(found)}. Use activation="relu" with kernel_initializer="he_normal" '
                 "in their place, or put BatchNormalization before each."
             )
-    if start is not None and (bias := mean_bias(start)) < -1:
+    if start is not None and (bias := weights.mean_bias(start)) < -1:
         return f"Its bias is {bias:.2g} on average, which switches its units off: start it at zero."
     if start is not None and not start.weights and start.record.activation is None:
         return f"Look at what '{start.path}' ({start.record.type}) does to the scale of its input."
@@ -93,9 +96,10 @@ def vanishing(flow: Flow, way: Sequence[Node], start: Node | None = None) -> str
 
 
 def zero_weights(node: Node) -> str:
+    name = weights.zero_factors(node)[0].name
     return (
-        f"Layers that start at zero hold each other there. Give the {zero_factors(node)[0].name} "
-        'and those before it a random start, such as kernel_initializer="glorot_uniform".'
+        f"Layers that start at zero hold each other there. Give the {name} and those before it a "
+        'random start, such as kernel_initializer="glorot_uniform".'
     )
 
 
@@ -137,9 +141,9 @@ def dead(flow: Flow, node: Node) -> str:
     leaky = 'With activation="leaky_relu" a unit can recover.'
     if _has_trained(flow):
         return f"{_lower_rate(flow)} {leaky}"
-    if (bias := mean_bias(layer)) < 0:
+    if (bias := weights.mean_bias(layer)) < 0:
         return f"The bias of '{layer.path}' is {bias:.2g} on average: start it at zero. {leaky}"
-    if zeros := zero_factors(layer):
+    if zeros := weights.zero_factors(layer):
         return (
             f"The {zeros[0].name} of '{layer.path}' is all zeros, where ReLU has no slope: give "
             'it a random start, such as kernel_initializer="he_normal".'
@@ -157,7 +161,7 @@ def _why_large(flow: Flow, node: Node) -> str | None:
         return tip
     if _has_trained(flow):
         return _lower_rate(flow)
-    if abs(bias := mean_bias(layer)) > 2:
+    if abs(bias := weights.mean_bias(layer)) > 2:
         return f"The bias of '{layer.path}' is {bias:.2g} on average: start it at zero."
     if flow.input_rms_of(layer) <= _LARGE_RMS:
         return _misscaled_kernels([layer], too_large=True)
@@ -180,20 +184,6 @@ def saturated_output(flow: Flow, node: Node) -> str:
         "from_logits=True, whose gradient does not fade."
     )
     return " ".join(filter(None, [_why_large(flow, node), logits]))
-
-
-def cut() -> str:
-    return (
-        "Look there for stop_gradient, round, sign, argmax, a cast to integers or a detour "
-        "through NumPy. If the cut is meant, set `trainable = False` on the layers before it."
-    )
-
-
-def unused_output() -> str:
-    return (
-        "Check that this output has a loss with a weight above zero, and that the loss uses no "
-        "round, argmax or NumPy. If it is not meant to learn, set `trainable = False`."
-    )
 
 
 def nonfinite(origin: Origin) -> str:

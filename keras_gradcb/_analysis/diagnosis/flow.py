@@ -10,7 +10,6 @@ import keras
 
 from keras_gradcb._analysis.diagnosis.readings import RELUS, SQUASHES, Output
 from keras_gradcb._analysis.diagnosis.records import LayerRecord
-from keras_gradcb._keras.internals import has_custom_step
 
 
 @dataclass(eq=False)
@@ -91,13 +90,13 @@ class Flow:
         return getattr(optimizer, "inner_optimizer", optimizer)
 
     @property
+    def learning_rate(self) -> float:
+        return float(keras.ops.convert_to_numpy(self.optimizer.learning_rate))
+
+    @property
     def steps_follow_gradient(self) -> bool:
         """True for SGD. Adam and its kin divide each step by the gradient's own size."""
         return isinstance(self.optimizer, keras.optimizers.SGD)
-
-    @property
-    def has_own_step(self) -> bool:
-        return has_custom_step(self.model)
 
     def entries(self) -> list[Node]:
         """The trainable layers that the data can reach without passing another."""

@@ -7,6 +7,7 @@ from typing import Any
 from keras_gradcb._analysis.diagnosis.records import Finding, LayerRecord, faults
 from keras_gradcb._utils.figures import require
 
+_BOX = {"shape": "box", "style": "filled", "fontname": "Helvetica", "fontsize": "10"}
 _STYLES = {
     None: {"color": "#78909c", "fillcolor": "#f5f7f8"},
     "warning": {"color": "orange", "fillcolor": "#fff0d1", "penwidth": "2"},
@@ -22,17 +23,8 @@ def layer_graph(layers: Sequence[LayerRecord], findings: Sequence[Finding]) -> A
     numbers = {record.name: f"n{index}" for index, record in enumerate(layers)}
     for index, record in enumerate(layers):
         finding = marked.get(index)
-        graph.add_node(
-            pydot.Node(
-                f"n{index}",
-                label=_label(record, finding),
-                shape="box",
-                style="filled",
-                fontname="Helvetica",
-                fontsize="10",
-                **_STYLES[finding.severity if finding else None],
-            )
-        )
+        style = _BOX | _STYLES[finding.severity if finding else None]
+        graph.add_node(pydot.Node(f"n{index}", label=_label(record, finding), **style))
         for source in record.inputs:
             graph.add_edge(pydot.Edge(numbers[source], f"n{index}", arrowsize="0.6"))
     return graph

@@ -59,20 +59,11 @@ def _draw(
     zeros = [index for index, value in values.items() if value == 0]
     broken = [index for index, value in values.items() if not math.isfinite(value)]
     known = axes.get_legend_handles_labels()[1]
-    for indices, height, marker, name in (
-        (zeros, 0.03, "v", "zero"),
-        (broken, 0.97, "x", "NaN or Inf"),
-    ):
+    at_edge = {"color": "black", "s": 20, "transform": axes.get_xaxis_transform()}
+    for indices, y, marker, name in (zeros, 0.03, "v", "zero"), (broken, 0.97, "x", "NaN or Inf"):
         if indices:
-            axes.scatter(
-                indices,
-                [height] * len(indices),
-                marker=marker,
-                color="black",
-                s=20,
-                transform=axes.get_xaxis_transform(),
-                label=None if name in known else name,
-            )
+            label = None if name in known else name
+            axes.scatter(indices, [y] * len(indices), marker=marker, label=label, **at_edge)
 
 
 def _log_scale(axes: Any) -> None:

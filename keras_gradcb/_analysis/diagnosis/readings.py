@@ -86,20 +86,15 @@ def _blocked_share(activation: str, value: np.ndarray, axis: int) -> float:
     return float(np.mean((value <= low) | (value >= high)))
 
 
+@np.errstate(all="ignore")
 def activation_between(before: Output, after: Output) -> str | None:
     """The activation that turns one tensor into the other, if a common one does."""
     if before.shape != after.shape or np.allclose(before.sample, after.sample, 1e-2, 0):
         return None
-    with np.errstate(all="ignore"):
-        return next(
-            (
-                name
-                for name, function in _FUNCTIONS.items()
-                if name in after.blocked
-                and np.allclose(function(before.sample), after.sample, 1e-2, 1e-6)
-            ),
-            None,
-        )
+    for name, function in _FUNCTIONS.items():
+        if name in after.blocked and np.allclose(function(before.sample), after.sample, 1e-2, 1e-6):
+            return name
+    return None
 
 
 def _is_sequence(port: Port) -> bool:
@@ -147,17 +142,10 @@ class FlowProbe(Probe):
         if port.source is None and (port.call.children or not port.is_output):
             activations += _FUNCTIONS  # Made by a layer's own code, perhaps with one of these.
         axis = _unit_axis(operation, value.ndim)
-        return Output(
-            shape=value.shape,
-            rms=rms(value),
-            units=value.shape[axis],
-            blocked={
-                name: _blocked_share(name, value, axis)
-                for name in activations
-                if name in RELUS or name in _FLAT_ENDS
-            },
-            sample=value.flat[np.random.default_rng(0).integers(value.size, size=_SAMPLE_SIZE)],
-        )
+        known = [name for name in activations if name in RELUS or name in _FLAT_ENDS]
+        blocked = {name: _blocked_share(name, value, axis) for name in known if name}
+        sample = value.flat[np.random.default_rng(0).integers(value.size, size=_SAMPLE_SIZE)]
+        return Output(value.shape, rms(value), value.shape[axis], blocked, sample)
 
     def read_gradient(self, port: Port, gradient: np.ndarray) -> Gradient:
         if not _is_sequence(port) or gradient.ndim < 3:

@@ -64,12 +64,6 @@ class Diagnosis:
 
 def describe(finding: Finding) -> str:
     """A finding as a short paragraph for the terminal."""
-    wrapper = textwrap.TextWrapper(
-        width=88,
-        initial_indent="  ",
-        subsequent_indent="  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    lines = [wrapper.fill(finding.message), wrapper.fill(finding.advice)]
-    return "\n".join([f"{finding.severity.capitalize()}: {finding.title}", *lines])
+    wrapper = textwrap.TextWrapper(86, break_long_words=False, break_on_hyphens=False)
+    lines = [*wrapper.wrap(finding.message), *wrapper.wrap(finding.advice)]
+    return "\n  ".join([f"{finding.severity.capitalize()}: {finding.title}", *lines])

@@ -8,6 +8,7 @@ from keras_gradcb._analysis.diagnosis.flow import Flow, Node, closure
 from keras_gradcb._analysis.diagnosis.records import Finding
 from keras_gradcb._analysis.diagnosis.verdict import Cause, count
 from keras_gradcb._analysis.diagnosis.weights import values, zero_factors
+from keras_gradcb._keras.internals import has_custom_step
 from keras_gradcb._step import array_norm
 
 BLOCKED = 0.95
@@ -142,15 +143,15 @@ def _explain_cut(flow: Flow, last: Node, starved: list[Node]) -> Cause:
     if blocker is None:
         # An own `train_step` may mean to leave a teacher or a target network alone.
         others_learn = any(node.reached for node in flow.nodes)
-        severity = "warning" if flow.has_own_step and others_learn else severity
+        severity = "warning" if has_custom_step(flow.model) and others_learn else severity
         message = f"{lost}: none comes back from the loss to '{last.path}'."
-        return cause("disconnected", severity, last, message, advice.unused_output())
+        return cause("disconnected", severity, last, message, advice.UNUSED_OUTPUT)
     if last in blocker.guessed_sources:
         message = f"{lost}: it is lost in the code between '{last.path}' and '{blocker.path}'."
-        return cause("disconnected", severity, last, message, advice.cut())
+        return cause("disconnected", severity, last, message, advice.CUT)
     culprit = blocker if last.record.output_rms is not None else last  # Integers have none.
     message = f"{lost}: '{culprit.path}' passes none back."
-    return cause("disconnected", severity, culprit, message, advice.cut())
+    return cause("disconnected", severity, culprit, message, advice.CUT)
 
 
 def _list(nodes: list[Node]) -> str:
@@ -165,7 +166,7 @@ def unused(flow: Flow) -> Iterator[Cause]:
         also = f" Nor {'was' if len(others) == 1 else 'were'} {count(len(others), 'other layer')}."
         message = "It has trainable weights but was never called." + (also if others else "")
         tip = "Call it in `call`, remove it, or set its `trainable = False` if that is meant."
-        severity = "warning" if flow.has_own_step else "problem"
+        severity = "warning" if has_custom_step(flow.model) else "problem"
         yield Cause(Finding("disconnected", severity, first, message, tip), None)
     for node in flow.nodes:
         idle = [weight.name for key, weight in node.weights.items() if key not in flow.norms]

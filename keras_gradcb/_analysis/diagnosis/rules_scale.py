@@ -10,7 +10,7 @@ from keras_gradcb._analysis.diagnosis import advice
 from keras_gradcb._analysis.diagnosis.flow import Flow, Node
 from keras_gradcb._analysis.diagnosis.records import Finding
 from keras_gradcb._analysis.diagnosis.verdict import Cause, count
-from keras_gradcb._analysis.diagnosis.weights import learning_rate, values
+from keras_gradcb._analysis.diagnosis.weights import values
 from keras_gradcb._step import array_norm
 
 # The reasons for these limits are in docs/diagnosis.md.
@@ -153,7 +153,7 @@ def overshooting(flow: Flow) -> Iterator[Cause]:
         return
     if optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue:
         return
-    rate, norm = learning_rate(optimizer), math.hypot(*flow.norms.values())
+    rate, norm = flow.learning_rate, math.hypot(*flow.norms.values())
     stable_rate = 4 * flow.loss / norm / norm if norm else math.inf
     if rate <= stable_rate:
         return

@@ -32,12 +32,7 @@ _RULES = (
 
 
 def diagnose(
-    model: keras.Model,
-    x: Any,
-    y: Any = None,
-    *,
-    sample_weight: Any = None,
-    batch_size: int = 128,
+    model: keras.Model, x: Any, y: Any = None, *, sample_weight: Any = None, batch_size: int = 128
 ) -> Diagnosis:
     """Says from the first batch what keeps a model from training, and changes nothing.
 

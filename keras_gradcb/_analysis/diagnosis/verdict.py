@@ -27,13 +27,11 @@ def one_per_cause(causes: Iterable[Cause]) -> list[Finding]:
     A fault disturbs every measurement before and after it, so what else is seen there is its
     effect. Faults on separate branches each keep their finding.
     """
-    causes = list(causes)
+    causes = sorted(causes, key=lambda cause: SEVERITIES.index(cause.finding.severity))
     # A dead layer starves those before it, and that is not also a disconnection.
     walls = {c.node for c in causes if c.node and not c.victims and _passes_nothing(c.node)}
     kept: list[tuple[Finding, set[Node]]] = []
-    for finding, node, victims in sorted(
-        causes, key=lambda c: SEVERITIES.index(c.finding.severity)
-    ):
+    for finding, node, victims in causes:
         if node is None:
             kept.append((finding, set()))
             continue

@@ -1,7 +1,6 @@
-"""Reads weights and optimizer settings, only when a rule has a suspect."""
+"""Reads weights, only when a rule has a suspect."""
 
 import math
-from typing import Any
 
 import keras
 import numpy as np
@@ -16,10 +15,6 @@ _OFFSETS = ("bias", "beta")
 def values(weight: keras.Variable) -> np.ndarray:
     arrays = float_arrays(weight.value)
     return arrays[0] if arrays else np.zeros(0)
-
-
-def learning_rate(optimizer: Any) -> float:
-    return float(keras.ops.convert_to_numpy(optimizer.learning_rate))
 
 
 def _all_weights(node: Node) -> list[keras.Variable]:

@@ -35,9 +35,8 @@ class Wiring:
             if port.is_output:
                 node = self._nodes.get(call)
                 if node is not None:
-                    for sources, guessed in (
-                        [feeds] if call.children else [self._feeds[p] for p in call.inputs]
-                    ):
+                    inputs = [feeds] if call.children else [self._feeds[p] for p in call.inputs]
+                    for sources, guessed in inputs:
                         _link(sources, node, guessed)
                     node.takes_inputs |= not node.sources
                     feeds = [node], False

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_gradcb._analysis.recording import Port, Probe
-from keras_gradcb._backend.taps import taps
+from keras_gradcb._backend import backend_module
 
 _LOWEST_BFLOAT16 = -(2 - 2**-7) * 2.0**127
 _LOWEST = [_LOWEST_BFLOAT16, *(float(np.finfo(t).min) for t in ("float16", "float32", "float64"))]
@@ -58,7 +58,7 @@ class DamageProbe(Probe):
 
     def watch(self) -> contextlib.AbstractContextManager[None]:
         self.events.clear()
-        return taps().watch_ops(lambda *event: self.events.append(_OpEvent(*event)))
+        return backend_module("taps").watch_ops(lambda *event: self.events.append(_OpEvent(*event)))
 
     def taps_input(self, port: Port) -> bool:
         return True

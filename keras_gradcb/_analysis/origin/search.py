@@ -47,12 +47,12 @@ def locate_nonfinite(
 def locate_in_batch(model: keras.Model, batch: Any) -> Origin | None:
     """As `locate_nonfinite`, for a batch as `train_step` gets it."""
     search = _Search(model, batch, soften=False)
-    if search.recording.finite:
+    if search.heard.finite:
         return search.bad_labels()
     if search.met_minus_infinity():
         # If the step fails alike with each -inf made finite, those were masks, not the cause.
         softened = _Search(model, batch, soften=True)
-        if not softened.recording.finite and softened.loss_is_finite == search.loss_is_finite:
+        if not softened.heard.finite and softened.loss_is_finite == search.loss_is_finite:
             return softened.origin()
     return search.origin()
 
@@ -88,17 +88,17 @@ class _Search:
         shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(self._x)]
         self._batch_size = next((shape[0] for shape in shapes if len(shape)), None)
         self._probe = DamageProbe(self._batch_size, soften)
-        self.recording: Recording = record_step(model, batch, self._probe)
+        self.heard: Recording = record_step(model, batch, self._probe)
         # A step may show no loss at all. Then a NaN among its networks' outputs stands for one.
-        hidden = self.recording.loss is None and any(map(_holds_nan, self._top_outputs()))
-        self.loss_is_finite = self.recording.loss_is_finite and not hidden
-        self._order = {port: index for index, port in enumerate(self.recording.ports)}
+        hidden = self.heard.loss is None and any(map(_holds_nan, self._top_outputs()))
+        self.loss_is_finite = self.heard.loss_is_finite and not hidden
+        self._order = {port: index for index, port in enumerate(self.heard.ports)}
 
     def met_minus_infinity(self) -> bool:
-        return any(_bad(p.value) and p.value.damage.kind == "-Inf" for p in self.recording.ports)
+        return any(_bad(p.value) and p.value.damage.kind == "-Inf" for p in self.heard.ports)
 
     def bad_labels(self) -> Origin | None:
-        for loss in self.recording.losses:
+        for loss in self.heard.losses:
             invalid = loss.invalid_labels()
             if loss.labels is not None and loss.classes and invalid.any():
                 label = f"{loss.labels[invalid][0]:g}"
@@ -119,7 +119,7 @@ class _Search:
 
     def _pooled_nan(self) -> Port | None:
         """A NaN that went on as a huge number: the maximum of only NaN may be the lowest float."""
-        for call in self.recording.calls:
+        for call in self.heard.calls:
             if any(port.value and port.value.is_lowest for port in call.outputs):
                 inner = [port for child in call.children for port in child.outputs]
                 if port := next(filter(_holds_nan, [*call.inputs, *inner]), None):
@@ -127,29 +127,26 @@ class _Search:
         return None
 
     def _top_outputs(self) -> list[Port]:
-        return [
-            port for call in self.recording.calls if call.parent is None for port in call.outputs
-        ]
+        return [port for call in self.heard.calls if call.parent is None for port in call.outputs]
 
     def _from_loss(self) -> Origin:
         outputs = [port for port in self._top_outputs() if _bad(port.value)]
         if outputs:
             return self._follow_forward(outputs[-1])
-        for call, added in self.recording.added_losses:
+        op = self._op(self._forward_end(), None)  # One after the last layer spoiled the loss.
+        for call, added in self.heard.added_losses:
             if damage := self._damage(added.values):
                 inner = [port for child in call.children for port in child.outputs]
                 if port := self._worst([*call.inputs, *inner, *call.outputs]):
                     return self._follow_forward(port)
                 subject = f"the loss added by layer '{call.path}'" if call.path else None
-                return Origin("loss", _path(call), (), self._last_op(), _gave(damage), subject)
-        damage = self._damage([loss.values for loss in self.recording.losses])
+                return Origin("loss", _path(call), (), op, _gave(damage), subject)
+        damage = self._damage([loss.values for loss in self.heard.losses])
         rows = damage.rows if damage else ()
-        return self._bad_targets() or Origin("loss", None, rows, self._last_op(), _gave(damage))
+        return self._bad_targets() or Origin("loss", None, rows, op, _gave(damage))
 
-    def _last_op(self) -> str | None:
-        """The op that spoiled the loss, after the last layer."""
-        start = max((port.value.clock for port in self.recording.ports if port.value), default=0)
-        return self._op(start, None)
+    def _forward_end(self) -> int:
+        return max((port.value.clock for port in self.heard.ports if port.value), default=0)
 
     def _follow_forward(self, port: Port) -> Origin:
         while earlier := self._worst(self._candidates(port)):
@@ -157,7 +154,7 @@ class _Search:
         damage, maker = port.value.damage, _maker(port)
         if maker is None and (found := self._held("inputs", self._x)):
             return found
-        before = [p for p in self.recording.ports[: self._order[port]] if p.value]
+        before = [p for p in self.heard.ports[: self._order[port]] if p.value]
         op = self._op(before[-1].value.clock if before else 0, port.value.clock)
         if op is None and maker is not None:  # An op before the last inner layer.
             op = self._op(0, port.value.clock)
@@ -168,24 +165,21 @@ class _Search:
         if port.source is not None:
             return [port.source]
         maker = _maker(port)
-        inner = maker.children if maker else [c for c in self.recording.calls if c.parent is None]
+        inner = maker.children if maker else [c for c in self.heard.calls if c.parent is None]
         seen = [*(maker.inputs if maker else ()), *(p for call in inner for p in call.outputs)]
         return [other for other in seen if self._order[other] < self._order[port]]
 
     def _worst(self, ports: Iterable[Port]) -> Port | None:
         """The likeliest carrier: NaN before Inf before -Inf, and then the latest."""
         rank = {"-Inf": 0, "Inf": 1, "NaN": 2}
-        return max(
-            (port for port in ports if _bad(port.value)),
-            key=lambda port: (rank[port.value.damage.kind], self._order[port]),
-            default=None,
-        )
+        bad = (port for port in ports if _bad(port.value))
+        return max(bad, key=lambda p: (rank[p.value.damage.kind], self._order[p]), default=None)
 
     def _from_gradients(self) -> Origin:
-        spoiled = {key for key, norm in self.recording.norms.items() if not np.isfinite(norm)}
-        owners = [c for c in self.recording.calls if any(id(w) in spoiled for w in c.own_weights())]
+        spoiled = {key for key, norm in self.heard.norms.items() if not np.isfinite(norm)}
+        owners = [c for c in self.heard.calls if any(id(w) in spoiled for w in c.own_weights())]
         harmful: dict[Port, None] = {}
-        for port in self.recording.ports:
+        for port in self.heard.ports:
             if _bad(port.gradient) and (
                 (port.is_output and port.call in owners)
                 or (not port.is_output and port.call.parent in owners)
@@ -214,11 +208,9 @@ class _Search:
 
     def _backward_op(self, first: Port | None, culprit: Call | None) -> str | None:
         end = first.gradient.clock if first else None
-        later = self.recording.ports[self._order[first] + 1 :] if first else []
+        later = self.heard.ports[self._order[first] + 1 :] if first else []
         entered = later if first else (culprit.outputs if culprit else [])
-        forward_end = max(
-            (port.value.clock for port in self.recording.ports if port.value), default=0
-        )
+        forward_end = self._forward_end()
         clocks = [p.gradient.clock for p in entered if p.gradient]
         start = max((clock for clock in clocks if end is None or clock < end), default=forward_end)
         if culprit and not any(event.from_finite for event in self._probe.events[start:end]):
@@ -251,12 +243,11 @@ class _Search:
         return Origin(phase, None, damage.rows, None, f"held {damage.kind}", subject)
 
     def _bad_targets(self) -> Origin | None:
-        return self._held("targets", self._y) or self._held(
-            "targets", self._sample_weight, "the sample weights"
-        )
+        found = self._held("targets", self._y)
+        return found or self._held("targets", self._sample_weight, "the sample weights")
 
     def _bad_weights(self) -> Origin | None:
-        owned = [(call, w) for call in self.recording.calls for w in call.own_weights("weights")]
+        owned = [(call, w) for call in self.heard.calls for w in call.own_weights("weights")]
         # A step that never calls the model itself leaves the model's own weights to the end.
         for call, weight in [*owned, *((None, w) for w in self._model.weights)]:
             damage = find_damage(float_arrays(weight.value), None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from keras_gradcb._backend.jax.step import JaxStep, read_state
+from keras_gradcb._backend.jax.step import compiled_body, read_state
 from keras_gradcb._backend.protocol import Settings
 from keras_gradcb._keras import internals
 from keras_gradcb._step import Batch, InstrumentedStep, StepOutputs
@@ -23,7 +23,7 @@ def make_dry_run(
     with internals.shadowed(model, **spare):
         internals.build_symbolically(model, batch)
         state = list(read_state(model))
-    run_step = JaxStep(step).run
+    run_step = compiled_body(step)
 
     def carried(state: Any, data: Any) -> tuple[Any, Any]:
         with internals.shadowed(model, **spare):

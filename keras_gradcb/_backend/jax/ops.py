@@ -62,9 +62,7 @@ class JaxOps(Ops):
     def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         return list(map(_sum_of_squares, gradients))
 
-    def rescaled_squares(
-        self, gradients: Sequence[Tensor], squares: Tensor, factors: Tensor
-    ) -> Tensor:
+    def rescaled_squares(self, gradients: list[Tensor], squares: Tensor, factors: Tensor) -> Tensor:
         """One pass for each distinct factor, so XLA compiles a kernel a shape, not a variable."""
         if not self.is_tracing():
             return super().rescaled_squares(gradients, squares, factors)
@@ -86,9 +84,7 @@ class JaxOps(Ops):
         dtype = jnp.float64 if wide else jnp.float32
         return jnp.concatenate([jnp.asarray(p, dtype).reshape(-1) for p in parts or [()]])
 
-    def compile(
-        self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
-    ) -> Callable[..., Any]:
+    def compile(self, function: Callable, reads: Sequence = (), consumes: int = 0) -> Callable:
         @functools.partial(jax.jit, donate_argnums=range(1, 1 + consumes))
         def pure(values: list[Tensor], *args: Any) -> Any:
             with keras.StatelessScope(list(zip(reads, values, strict=True))):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import keras
 
 from keras_gradcb._backend.jax.ops import sync_method
-from keras_gradcb._backend.jax.step import JaxStep, read_state, state_variables
+from keras_gradcb._backend.jax.step import compiled_body, read_state, state_variables
 from keras_gradcb._backend.lookahead import Lookahead
 from keras_gradcb._backend.protocol import Execution, Runner, Settings
 from keras_gradcb._keras import imported, internals, private
@@ -28,7 +28,7 @@ class JaxRunner(Runner):
         # Until a step has run, the attribute that we assign exists only in Keras' code.
         if "_jax_state" not in sync_method(model).__code__.co_names:
             raise moved("_jax_state")
-        body = JaxStep(step).run
+        body = compiled_body(step)
         self._function = internals.make_train_function(model, body, steps_per_execution=1)
         self.compiled = self._run if self.is_eager else jax.jit(self._run, donate_argnums=0)
         self._loop = jax.jit(self._run_fused, donate_argnums=0)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,16 +12,7 @@ import jax.numpy as jnp
 import keras
 
 from keras_gradcb._keras import optimizers
-from keras_gradcb._step import (
-    Examination,
-    Flag,
-    Holder,
-    InstrumentedStep,
-    LossNotes,
-    ModelState,
-    Tensor,
-    WrittenState,
-)
+from keras_gradcb._step import Flag, Holder, InstrumentedStep, ModelState, Tensor, WrittenState
 
 # Its value is part of the key under which JAX caches traces.
 _trace_token = jax.make_user_context(default_value=None)
@@ -68,48 +59,30 @@ def _standing(updates: list[_Update], kept: set[int]) -> list[Holder]:
 
 
 class JaxStep:
-    """The function that Keras compiles in place of `train_step`."""
+    """One run of the function that Keras compiles in place of `train_step`."""
 
-    def __init__(self, step: InstrumentedStep) -> None:
-        if getattr(keras.config, "is_nnx_enabled", bool)():
-            raise RuntimeError(
-                "keras_gradcb cannot see the train step while NNX is enabled. Unset "
-                "KERAS_NNX_ENABLED, or use `GradientMonitor` in a loop of your own."
-            )
-        self._step = step
-        self._train_step = step.model.train_step
+    def __init__(self, step: InstrumentedStep, settings: Tensor, state: Any) -> None:
+        self._step, self._exam = step, step.begin(settings)
+        self._before = [list(group) for group in state]  # The step may write into its lists.
+        self._updates: list[_Update] = []
 
-    def run(self, state: Any, data: tuple[Any, Tensor]) -> tuple[Any, Any]:
-        step = self._step
-        batch, settings = data
-        exam = step.begin(settings)
-        updates: list[_Update] = []
-        # The step may write into its lists.
-        before = [list(group) for group in state]
-        applies = {
-            "stateless_apply": functools.partial(self._stateless_apply, exam, updates),
-            "apply": functools.partial(self._apply, exam, updates),
-        }
-        notes = LossNotes(step.ops, can_nest=False)
-        train_step = functools.partial(self._train_step, state, batch)
+    def run(self, batch: Any, train_step: Callable[[], Any]) -> tuple[Any, Any]:
+        step, exam = self._step, self._exam
+        applies = {"stateless_apply": self._stateless_apply, "apply": self._apply}
         with self._fresh_traces():
-            logs, state = step.run(exam, notes, batch, train_step, applies, {})
+            logs, state = step.run(exam, batch, train_step, applies)
         logs, returned = step.take_returned(logs)
-
-        if step.plan.takes_back:
-            written = self._written(updates, before, state)
-            exam.read_state = lambda: written
+        exam.read_state = lambda: self._written(state)
         bad = step.conclude(exam, [logs], returned, late=True)
-        if step.plan.takes_back:
-            state = self._take_back(exam, bad, updates, before, state)
-        return step.pack(exam, bad, logs), state
+        kept = self._take_back(bad, state) if step.plan.takes_back else state
+        return step.pack(exam, bad, logs), kept
 
-    def _written(self, updates: list[_Update], before: Any, after: Any) -> WrittenState:
+    def _written(self, after: Any) -> WrittenState:
         """The forward state, and the weights that the step wrote itself, with both their values."""
         state = ModelState(self._step.ops, self._step.model)
         forward, weights = set(map(id, state.forward)), set(map(id, state.weights))
-        untouched = _left_to_optimizers(before, updates)
-        groups = state_variables(self._step.model)[:2], before[:2], after[:2]
+        untouched = _left_to_optimizers(self._before, self._updates)
+        groups = state_variables(self._step.model)[:2], self._before[:2], after[:2]
         return [
             (variable, [old], [new])
             for variable, old, new in zip(*(itertools.chain(*g) for g in groups), strict=True)
@@ -122,15 +95,14 @@ class JaxStep:
             return contextlib.nullcontext()
         return _trace_token(object()) if self._step.ops.is_tracing() else jax.disable_jit()
 
-    def _take_back(
-        self, exam: Examination, bad: Any, updates: list[_Update], before: Any, after: Any
-    ) -> Any:
+    def _take_back(self, bad: Flag, after: Any) -> Any:
         """The state, with a bad step taken out.
 
         The loss and the new statistics are only known now. Selecting between old and new weights
         would copy them all, so the last update is issued again with the full verdict, and the
         compiler drops the first.
         """
+        before, updates = self._before, self._updates
         untouched = _left_to_optimizers(before, updates)
         leaves, structure = jax.tree.flatten(after)
         pairs = list(zip(jax.tree.leaves(before), leaves, strict=True))
@@ -144,7 +116,8 @@ class JaxStep:
             seeds = set(map(id, ModelState(self._step.ops, model).seeds))
             values = zip(model.non_trainable_variables, after[1], strict=True)
             moving_on = {id(value) for variable, value in values if id(variable) in seeds}
-        exam.revoke(bad, _standing(updates, {id(new) for old, new in pairs if untouched(old, new)}))
+        kept = {id(new) for old, new in pairs if untouched(old, new)}
+        self._exam.revoke(bad, _standing(updates, kept))
 
         def choose(old: Tensor, new: Tensor) -> Tensor:
             value = again.get(id(new), new)
@@ -153,34 +126,22 @@ class JaxStep:
 
         return structure.unflatten(itertools.starmap(choose, pairs))
 
-    def _stateless_apply(
-        self,
-        exam: Examination,
-        updates: list[_Update],
-        original: Callable,
-        optimizer: Any,
-        optimizer_variables: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        trainable_variables: Sequence[Tensor],
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def _stateless_apply(self, original: Callable, optimizer: Any, *args: Any, **kw: Any) -> Any:
+        names = ["optimizer_variables", "grads", "trainable_variables"][len(args) :]
+        slots, grads, weights = *args[:3], *map(kw.pop, names)
         variables = optimizers.own_variables(optimizer)
         if self._step.plan.is_dry and not optimizer.built:
             variables = self._step.model.trainable_variables
         call = optimizers.read_apply(original, optimizer, grads, variables)
 
-        def apply(slots: Any, gradients: Any, weights: Any) -> Any:
-            return original(optimizer, slots, gradients, weights, *args, **kwargs)
+        def apply(*given: Any) -> Any:
+            return original(optimizer, *given, *args[3:], **kw)
 
-        if call.is_void() or len(optimizer_variables) != len(optimizer.variables):
-            return apply(optimizer_variables, grads, trainable_variables)
-        values = list(trainable_variables), list(optimizer_variables)
-        return self._guarded(exam, updates, apply, call, values)
+        if call.is_void() or len(slots) != len(optimizer.variables):
+            return apply(slots, grads, weights)
+        return self._guarded(apply, call, (list(weights), list(slots)))
 
-    def _apply(
-        self, exam: Examination, updates: list[_Update], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _apply(self, /, *args: Any, **kwargs: Any) -> Any:
         """An `apply` inside the step's own `StatelessScope`."""
         call = optimizers.read_apply(*args, **kwargs)
         if call.is_void():
@@ -196,23 +157,16 @@ class JaxStep:
                 call.make(gradients)
                 return read()
 
-        weights, slots = self._guarded(exam, updates, pure, call, read())
+        weights, slots = self._guarded(pure, call, read())
         for variable, value in zip(written, [*weights, *slots], strict=True):
             variable.assign(value)
         return None
 
-    def _guarded(
-        self,
-        exam: Examination,
-        updates: list[_Update],
-        apply: Callable,
-        call: optimizers.ApplyCall,
-        values: tuple[list[Tensor], ...],
-    ) -> Any:
+    def _guarded(self, apply: Callable, call: optimizers.ApplyCall, values: Any) -> Any:
         """Takes the weights and the optimizer's variables, and returns them as updated."""
-        ops, optimizer = exam.ops, call.optimizer
+        ops, optimizer = self._exam.ops, call.optimizer
         with keras.StatelessScope(list(zip(optimizer.variables, values[1], strict=True))):
-            verdict = exam.examine(optimizer, call.gradients, call.variables)
+            verdict = self._exam.examine(optimizer, call.gradients, call.variables)
             gradients = verdict.scaled(call.gradients)
             slots = [variable.value for variable in optimizer.variables]
 
@@ -233,7 +187,23 @@ class JaxStep:
                 return update(~bad, slots, gradients, values)
             return values if bad else results
 
-        if ops.scope() == exam.scope:
-            updates.append(_Update(verdict.row, values, results, redo))
+        if ops.scope() == self._exam.scope:
+            self._updates.append(_Update(verdict.row, values, results, redo))
         # New lists, which the step may write into.
         return list(results[0]), list(results[1])
+
+
+def compiled_body(step: InstrumentedStep) -> Callable[[Any, Any], tuple[Any, Any]]:
+    """Takes the state and `(batch, settings)`. Returns what was packed, and the new state."""
+    if getattr(keras.config, "is_nnx_enabled", bool)():
+        raise RuntimeError(
+            "keras_gradcb cannot see the train step while NNX is enabled. Unset "
+            "KERAS_NNX_ENABLED, or use `GradientMonitor` in a loop of your own."
+        )
+    train_step = step.model.train_step
+
+    def body(state: Any, data: Any) -> tuple[Any, Any]:
+        batch, settings = data
+        return JaxStep(step, settings, state).run(batch, lambda: train_step(state, batch))
+
+    return body

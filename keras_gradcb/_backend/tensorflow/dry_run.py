@@ -67,9 +67,7 @@ def _build(step: InstrumentedStep, batch: Batch) -> None:
     if not internals.is_built(model, include_self=has_call):
         plain = TensorFlowStep(InstrumentedStep(step.ops, model, step.plan))
         try:
-            tf.function(plain.run).get_concrete_function(
-                (batch, tf.ones([len(step.plan.rules), 1]))
-            )
+            tf.function(plain.run).get_concrete_function((batch, tf.ones([1, 1])))
         except Exception:  # The step may need `run_eagerly`.
             if has_call and not is_callable:
                 symbolically()

@@ -9,8 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gradcb._backend.tensorflow import state
-from keras_gradcb._keras import imported, internals
+from keras_gradcb._keras import imported, internals, private
+from keras_gradcb._keras.patches import Handlers
 from keras_gradcb._step import Flag, Foreign, Holder, Ops, Tensor
+
+_Function = type(tf.function(lambda: None))
 
 
 class _VariableHolder(Holder):
@@ -41,6 +44,25 @@ class TensorFlowOps(Ops):
     def nested_holder(self, outer_scope: Any, like: Tensor) -> Holder:
         return _VariableHolder(outer_scope, like)
 
+    def nests_losses(self) -> bool:
+        return tf.distribute.get_strategy().num_replicas_in_sync == 1
+
+    def custom_step_handlers(self, note_objective: Callable[[Tensor], None]) -> Handlers:
+        def gradient(original: Callable, tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+            note_objective(target)
+            return original(tape, target, *args, **kwargs)
+
+        def call(original: Callable, function: Any, *args: Any, **kwargs: Any) -> Any:
+            # An old trace of the user's `tf.function` would bypass the step, and a new one would
+            # keep it after the fit. So a copy is traced instead.
+            if type(function) is not _Function:
+                return original(function, *args, **kwargs)
+            if tf.executing_eagerly():
+                return function.python_function(*args, **kwargs)
+            return original(private(function, "_clone")(function.python_function), *args, **kwargs)
+
+        return {(tf.GradientTape, "gradient"): gradient, (_Function, "__call__"): call}
+
     def cond(self, condition: Flag, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return keras.ops.cond(condition, then, otherwise)
 
@@ -63,9 +85,8 @@ class TensorFlowOps(Ops):
     def dense(self, gradient: Tensor) -> Tensor:
         if not isinstance(gradient, tf.IndexedSlices):
             return gradient
-        return tf.math.unsorted_segment_sum(
-            gradient.values, gradient.indices, gradient.dense_shape[0]
-        )
+        rows = gradient.dense_shape[0]
+        return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, rows)
 
     def sums_of_squares(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         # `l2_loss` is the one kernel that squares and sums in a single pass.
@@ -92,9 +113,7 @@ class TensorFlowOps(Ops):
     def count_rows(self, tensor: Tensor) -> Any:
         return tf.cast(tf.shape(tensor)[0], tf.int32)
 
-    def compile(
-        self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
-    ) -> Callable[..., Any]:
+    def compile(self, function: Callable, reads: Sequence = (), consumes: int = 0) -> Callable:
         return tf.function(function, autograph=False, reduce_retracing=True)
 
     def is_tracing(self) -> bool:

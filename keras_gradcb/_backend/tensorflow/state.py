@@ -98,9 +98,8 @@ class Snapshot:
 
     def restore(self) -> None:
         state = self._current_state()
-        for variable in (
-            self._step.always_written(state) + state.weights + state.optimizer_variables
-        ):
+        written = self._step.always_written(state) + state.weights + state.optimizer_variables
+        for variable in written:
             for copy, value in self._saved(variable):
                 # `assign` on a replica's copy is only allowed through the strategy.
                 tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)

@@ -11,11 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gradcb._backend.tensorflow.state import OwnWrites, Snapshot
-from keras_gradcb._keras import internals, optimizers, patches, private
+from keras_gradcb._keras import internals, optimizers, patches
 from keras_gradcb._keras.optimizers import ApplyCall
-from keras_gradcb._step import Examination, InstrumentedStep, LossNotes, Tensor, Verdict
+from keras_gradcb._step import Examination, InstrumentedStep, Tensor, Verdict
 
-_Function = type(tf.function(lambda: None))
 _THREADED = (
     tf.distribute.MirroredStrategy,
     tf.distribute.experimental.CentralStorageStrategy,
@@ -48,9 +47,8 @@ def _across_replicas(function: Callable[[list[Any]], Any], value: Any = None) ->
         return function([value])
 
     def merged(strategy: Any, values: Any) -> _Sealed:
-        return _Sealed(
-            function([sealed.value for sealed in strategy.experimental_local_results(values)])
-        )
+        local = strategy.experimental_local_results(values)
+        return _Sealed(function([sealed.value for sealed in local]))
 
     return tf.distribute.get_replica_context().merge_call(merged, args=(_Sealed(value),)).value
 
@@ -95,15 +93,11 @@ class TensorFlowStep:
             return exam, snapshot
 
         exam, snapshot = _across_replicas(begin)
-        notes = LossNotes(step.ops, can_nest=_replicas() == 1)
         writes = OwnWrites(snapshot)
-        handlers = {
-            **(writes.handlers() if step.plan.takes_back else {}),
-            **(_custom_step_handlers(notes) if step.is_custom else {}),
-        }
         applies = {"apply": functools.partial(writes.unnoted, self._apply, exam)}
-        with self._noting_new_variables(snapshot):
-            logs = step.run(exam, notes, batch, lambda: self._train_step(batch), applies, handlers)
+        handlers = writes.handlers() if step.plan.takes_back else {}
+        with self._noting_new_variables(snapshot), patches.intercept(handlers):
+            logs = step.run(exam, batch, lambda: self._train_step(batch), applies)
         logs, returned = step.take_returned(logs)
         if returned is not None:
             returned = _sum_over_replicas(returned)
@@ -192,20 +186,3 @@ def _run_if(condition: Any, action: Callable[[], Any]) -> Any:
     if tf.is_symbolic_tensor(condition):
         return tf.cond(condition, act, lambda: None)
     return action() if condition else None
-
-
-def _custom_step_handlers(notes: LossNotes) -> patches.Handlers:
-    def gradient(original: Callable, tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-        notes.note_objective(target)
-        return original(tape, target, *args, **kwargs)
-
-    def call(original: Callable, function: Any, *args: Any, **kwargs: Any) -> Any:
-        # An old trace of the user's `tf.function` would bypass the step, and a new one would
-        # keep it after the fit. So a copy is traced instead.
-        if type(function) is not _Function:
-            return original(function, *args, **kwargs)
-        if tf.executing_eagerly():
-            return function.python_function(*args, **kwargs)
-        return original(private(function, "_clone")(function.python_function), *args, **kwargs)
-
-    return {(tf.GradientTape, "gradient"): gradient, (_Function, "__call__"): call}

@@ -53,11 +53,8 @@ def tap(tensor: Any, listener: TapListener) -> Any:
 
 
 def _floats(tensors: Any) -> list[np.ndarray]:
-    return [
-        np.asarray(tensor)
-        for tensor in tf.nest.flatten(tensors)
-        if can_tap(tensor) and tensor.dtype.is_floating
-    ]
+    leaves = tf.nest.flatten(tensors)
+    return [np.asarray(leaf) for leaf in leaves if can_tap(leaf) and leaf.dtype.is_floating]
 
 
 @contextlib.contextmanager
@@ -78,13 +75,11 @@ def watch_ops(listener: OpListener) -> Iterator[None]:
 
         return gradient if table is registry and found else found
 
-    def check(
-        op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any
-    ) -> None:
+    def check(name: Any, inputs: Any, _: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
         bad = [array for array in _floats(outputs) if not np.isfinite(array).all()]
         if bad:
             listener(
-                differentiated[-1] if differentiated else tf.compat.as_str(op_type),
+                differentiated[-1] if differentiated else tf.compat.as_str(name),
                 any(np.isnan(array).any() for array in bad),
                 all(np.isfinite(array).all() for array in _floats(inputs)),
             )

@@ -11,7 +11,7 @@ from keras_gradcb._backend.torch.alone import alone
 from keras_gradcb._backend.torch.state import Snapshot
 from keras_gradcb._backend.torch.step import TorchStep
 from keras_gradcb._keras import internals
-from keras_gradcb._step import Batch, Foreign, InstrumentedStep, ModelState, StepOutputs, preserving
+from keras_gradcb._step import Batch, Foreign, InstrumentedStep, ModelState, StepOutputs
 
 
 def batches(adapter: Any) -> Iterable[Batch]:
@@ -54,7 +54,7 @@ def _build(step: InstrumentedStep, batch: Batch) -> None:
         if internals.is_built(step.model):
             stack.enter_context(step.ops.preserving_generators())
         buffers = [item for item in state.forward if isinstance(item, Foreign)]
-        stack.enter_context(preserving(step.ops, buffers))
+        stack.enter_context(step.ops.preserving(buffers))
         stack.callback(snapshot.restore)
         with snapshot.watching():
             internals.build_symbolically(step.model, batch)

@@ -11,6 +11,7 @@ import torch
 from keras_gradcb._backend.torch import state
 from keras_gradcb._keras import imported
 from keras_gradcb._keras.internals import native
+from keras_gradcb._keras.patches import Handlers
 from keras_gradcb._step import Foreign, Ops, Tensor
 
 # On a CPU, PyTorch sums a norm in plain float32: 3% off at 50 million equal elements.
@@ -20,6 +21,13 @@ _LONGEST_EXACT_SUM = 1 << 20
 class TorchOps(Ops):
     xp = np
     writes_in_place = True
+
+    def custom_step_handlers(self, note_objective: Callable[[Tensor], None]) -> Handlers:
+        def backward(original: Callable, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+            note_objective(loss)
+            return original(loss, *args, **kwargs)
+
+        return {(torch.Tensor, "backward"): backward}
 
     def as_gradient(self, value: Any) -> Tensor:
         if not isinstance(value, torch.Tensor):
@@ -85,9 +93,7 @@ class TorchOps(Ops):
             values += part.tolist() if getattr(part, "ndim", 0) else [float(part)]
         return np.array(values, np.float64)
 
-    def compile(
-        self, function: Callable[..., Any], reads: Sequence[Any] = (), consumes: int = 0
-    ) -> Callable[..., Any]:
+    def compile(self, function: Callable, reads: Sequence = (), consumes: int = 0) -> Callable:
         return torch.no_grad()(np.errstate(all="ignore")(function))
 
     def is_tracing(self) -> bool:
@@ -120,10 +126,9 @@ class TorchOps(Ops):
         return torch.bincount(indices.reshape(-1), minlength=bins)
 
     def processes(self) -> tuple[int, int]:
-        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return (
-            (torch.distributed.get_rank(), torch.distributed.get_world_size()) if joined else (0, 1)
-        )
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return 0, 1
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
 
 
 def _sum_of_squares(flat: Tensor) -> Tensor:

@@ -11,16 +11,9 @@ import torch
 from keras_gradcb._backend.protocol import Settings
 from keras_gradcb._backend.torch.state import Snapshot
 from keras_gradcb._keras import optimizers, patches
-from keras_gradcb._step import (
-    Batch,
-    Examination,
-    Flag,
-    InstrumentedStep,
-    LossNotes,
-    Packed,
-    StepOutputs,
-    Tensor,
-)
+from keras_gradcb._step import Batch, Examination, Flag, InstrumentedStep, Packed, StepOutputs
+
+_BINARY_CROSS_ENTROPY = torch.nn.functional, "binary_cross_entropy"
 
 
 class TorchStep:
@@ -52,25 +45,17 @@ class TorchStep:
     def _run(
         self, batch: Batch, exam: Examination, keeps_gradients: bool, snapshot: Snapshot | None
     ) -> tuple[Packed, Flag]:
-        step, notes = self._step, LossNotes(exam.ops, can_nest=False)
-
-        def backward(original: Callable, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-            notes.note_objective(loss)
-            return original(loss, *args, **kwargs)
+        step, handlers = self._step, {}
 
         def apply(*args: Any, **kwargs: Any) -> Any:
             with snapshot.unnoted() if snapshot else contextlib.nullcontext():
                 return self._apply(exam, step.read_call(*args, **kwargs), keeps_gradients)
 
-        handlers: dict[patches.Patch, Callable] = {}
-        if step.is_custom:
-            handlers[torch.Tensor, "backward"] = backward
         if snapshot:
             exam.read_state = snapshot.read
-            handlers[torch.nn.functional, "binary_cross_entropy"] = _binary_cross_entropy
-            handlers.update(snapshot.handlers())
-        train_step = functools.partial(self._train_step, batch)
-        logs = step.run(exam, notes, batch, train_step, {"apply": apply}, handlers)
+            handlers = {_BINARY_CROSS_ENTROPY: _passing_on_nan, **snapshot.handlers()}
+        with patches.intercept(handlers):
+            logs = step.run(exam, batch, lambda: self._train_step(batch), {"apply": apply})
         logs, returned = step.take_returned(logs)
         with torch.no_grad(), np.errstate(all="ignore"):
             bad = step.conclude(exam, [logs], returned, late=step.is_custom)
@@ -93,9 +78,7 @@ class TorchStep:
             return call.make(gradients)
 
 
-def _binary_cross_entropy(
-    original: Callable, input: Any, target: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _passing_on_nan(original: Callable, input: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     """PyTorch raises on a NaN here, in mid-step. Pass it on instead, so that it can be judged."""
     carried = (input + target) * 0
     loss = original(*(t.nan_to_num(0.5, 0.5, 0.5) for t in (input, target)), *args, **kwargs)

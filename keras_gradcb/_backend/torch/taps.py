@@ -43,11 +43,9 @@ def tap(tensor: Any, listener: TapListener) -> Any:
 
 
 def _floats(tree: Any) -> list[torch.Tensor]:
-    leaves = [
-        leaf for leaf in keras.tree.flatten(tree) if can_tap(leaf) and leaf.is_floating_point()
-    ]
+    tensors = filter(can_tap, keras.tree.flatten(tree))
     # Float8 has no `isfinite`.
-    return [leaf.float() if leaf.element_size() == 1 else leaf for leaf in leaves]
+    return [t.float() if t.element_size() == 1 else t for t in tensors if t.is_floating_point()]
 
 
 def _op_name(function: Any) -> str:
