@@ -163,7 +163,8 @@ class GradientMonitor:
             def measure(gradients: list[Tensor], loss: Tensor, settings: Tensor) -> Packed:
                 exam, losses = step.begin(settings), [] if loss is None else [keras.ops.mean(loss)]
                 exam.examine(optimizer, gradients, variables, losses)
-                return step.pack(exam, exam.conclude(None), None)
+                exam.conclude(None)
+                return step.pack(exam, None)
 
             reads = getattr(optimizer, "variables", ())
             self._measures[key] = step, backend().compile(measure, reads)

@@ -44,6 +44,20 @@ class Recorder(gradcb.GradientCallback):
         return [getattr(report, field) for report in self.reports]
 
 
+class Asks(Recorder):
+    """Asks each step for these fields, and for those in `on_steps[step]`."""
+
+    def __init__(self, on_steps=(), **fields):
+        super().__init__()
+        self.on_steps, self.fields, self.results = dict(on_steps), fields, []
+
+    def gradient_request(self, step):
+        return gradcb.GradientRequest(**{**self.fields, **self.on_steps.get(step, {})})
+
+    def on_gradient_result(self, result):
+        self.results.append(result)
+
+
 def data(batches=4, seed=0):
     random = np.random.default_rng(seed)
     x = random.normal(size=(batches * BATCH, 3)).astype("float32")

@@ -50,7 +50,7 @@ class Dispatcher:
         callback.gradient_run = self.run
 
     def resume_counting(self, known: Iterable[keras.Optimizer]) -> None:
-        self._first_counts = {optimizer: optimizers.count_updates(optimizer) for optimizer in known}
+        self._first_counts = {optimizer: _count_updates(optimizer) for optimizer in known}
         self._resume()
 
     def begin_epoch(self, epoch: int) -> None:
@@ -176,6 +176,11 @@ class Dispatcher:
                 self._applied_steps += 1
             if self._weights is not None:
                 self._awaiting_update = result, demand.on_weights
+
+
+def _count_updates(optimizer: keras.Optimizer) -> int:
+    counts = [keras.ops.convert_to_tensor(o.iterations) for o in optimizers.innermost(optimizer)]
+    return max((int(backend().to_numpy(count)) for count in counts), default=0)
 
 
 def _report(result: GradientResult, gradient_freq: int) -> GradientReport:

@@ -17,6 +17,7 @@ from keras_gradcb._fit.request import Demand
 from keras_gradcb._fit.unseen import UnseenUpdates
 from keras_gradcb._keras import internals, optimizers, private
 from keras_gradcb._step import Batch, InstrumentedStep, OptimizerNames, Plan, StepOutputs
+from keras_gradcb._step.state import start_averages
 
 # The hooks that callbacks are still joining, by `id(model)`. The callbacks own their hook.
 _forming: "weakref.WeakValueDictionary[int, Hook]" = weakref.WeakValueDictionary()
@@ -221,9 +222,7 @@ class Hook:
         self._unseen.after_step(execution, last)
         if withheld:
             withheld.data = self._runner.whole(last_batch)
-            for optimizer in optimizers.averaging(self._model.optimizer):
-                backend().sync(self._model)
-                optimizers.start_averages(optimizer)
+            start_averages(backend(), self._model)
         self._logs.note(last.logs, bool(withheld), any_is_good=not batches[0].result.withheld)
         self._is_first_step = False
         self.dispatcher.deliver(demand, batches, self._runner.first_value)

@@ -86,11 +86,6 @@ def squares_in(optimizer: keras.Optimizer) -> Literal["norm", "elements"] | None
     return None if all(safe) else "elements"
 
 
-def count_updates(optimizer: keras.Optimizer) -> int:
-    counts = (keras.ops.convert_to_tensor(inner.iterations) for inner in innermost(optimizer))
-    return max(map(int, counts), default=0)
-
-
 @contextlib.contextmanager
 def scaled_rate(optimizer: keras.Optimizer, factor: Any) -> Iterator[None]:
     """Multiplies the learning rate where it is read, whether a number or a schedule sets it."""
@@ -109,23 +104,6 @@ def scaled_rate(optimizer: keras.Optimizer, factor: Any) -> Iterator[None]:
 def call_counter(optimizer: keras.Optimizer) -> Any:
     """The variable that counts calls of `apply`, also those that only accumulate."""
     return private(optimizer, "_iterations")
-
-
-def averaging(optimizer: keras.Optimizer | None) -> list[keras.Optimizer]:
-    return [] if optimizer is None else [o for o in innermost(optimizer) if o.use_ema and o.built]
-
-
-def start_averages(optimizer: keras.Optimizer) -> None:
-    """Sets `use_ema`'s averages to the weights, if no update has done so yet.
-
-    They start at zero, and `fit` ends by copying them into the weights. The first update
-    overwrites them, so training does not change.
-    """
-    if not int(call_counter(optimizer).value):
-        averages = private(optimizer, "_model_variables_moving_average")
-        for average, weight in zip(averages, own_variables(optimizer), strict=True):
-            if average is not None:
-                average.assign(keras.ops.copy(weight))
 
 
 def shapes_gradients(optimizer: keras.Optimizer) -> bool:

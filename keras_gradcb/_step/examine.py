@@ -19,7 +19,7 @@ from keras_gradcb._step.losses import LossNotes
 from keras_gradcb._step.norms import l2_norm, norms_from_squares
 from keras_gradcb._step.ops import Flag, Holder, Ops
 from keras_gradcb._step.records import Tensor
-from keras_gradcb._step.row import APPLIED, BAD, CALLS
+from keras_gradcb._step.row import APPLIED, BAD, CALLS, SITE_HEADER
 from keras_gradcb._step.rules import Decision, Dry, NumberRule, Plan, Update
 from keras_gradcb._step.sites import OptimizerNames, Site
 
@@ -132,10 +132,10 @@ class Examination:
         if optimizers.is_dynamic_scaler(optimizer):
             overflow = ~xp.all(xp.isfinite(norms))
             answered = overflow & (scale_and_due[0] > 1)
-        due = {p: scale_and_due[1 + i] > 0 for i, ps in enumerate(accumulated) for p in ps}
+        due = [scale_and_due[1 + i] > 0 for i in range(len(accumulations))]
         due_norms = norms
-        if due:
-            is_due = ops.join([due.get(position, 1.0) for position in range(len(measured))]) > 0
+        if due and self._settings is not None:
+            is_due = ops.join(site.spread(due, 1.0)) > 0
             due_norms = xp.where(is_due, norms, xp.zeros_like(norms))
         safe = functools.partial(site.has_safe_squares, ops, norms, sizes)
         decisions = self._decide(site, Update(ops, norms, due_norms, safe, answered))
@@ -148,17 +148,19 @@ class Examination:
         verdict = Verdict(ops, optimizer, proceed, overflow, self._holders[-1], rates, {}, [])
         if asked := [d.gradient_factor for d in decisions if d.gradient_factor is not None]:
             factor = functools.reduce(xp.minimum, asked)
-            waiting = {p: xp.where(flag, factor, xp.ones_like(factor)) for p, flag in due.items()}
-            verdict.factors = {i: waiting.get(p, factor) for p, i in enumerate(present)}
+            when_due = [xp.where(flag, factor, xp.ones_like(factor)) for flag in due]
+            factors = site.spread(when_due, factor)
+            verdict.factors = dict(zip(present, factors, strict=True))
             held = (item for a in accumulations for item in a.accumulators.items())
-            verdict.accumulators = [(total, waiting[p]) for p, total in held if total is not None]
+            verdict.accumulators = [(total, factors[p]) for p, total in held if total is not None]
         return verdict
 
     def conclude(self, losses: Sequence[Tensor] | None) -> Flag:
         """Whether to take the step back. Without `losses`, nothing followed the last `apply`."""
         if losses is not None or not self.sites:
             self._gather(losses)
-        return self._any_bad(self._rejections())
+        self._flags = self._with_earlier([np.False_] * len(self._plan.takes_back))
+        return _any(self._flags)
 
     def revoke(self, bad: Flag, standing: Sequence[Holder]) -> None:
         """Marks the updates of a step that turned out bad as not applied, except for those in
@@ -170,11 +172,11 @@ class Examination:
                 calls = self.ops.xp.where(bad, calls > 0, calls)
                 holder.write(self.ops.join([calls, applied, values[BAD:]]))
 
-    def outputs(self, bad: Flag) -> tuple[list[keras.Variable], bool, Tensor, list[Tensor]]:
+    def outputs(self) -> tuple[list[keras.Variable], bool, Tensor, list[Tensor]]:
         """The watched state, whether there is a loss, the row, and the kept gradients."""
         forward = self._forward
         loss = 0.0 if forward.loss is None else forward.loss
-        header = [bad, forward.bad_loss, loss, forward.rows, *self._rejections(), forward.bad_state]
+        header = [self._bits(self._flags), forward.bad_loss, loss, forward.rows, forward.bad_state]
         values = self.ops.join([*header, *(holder.take() for holder in self._holders)])
         gradients = [gradient for read in self._gradients for gradient in read()]
         return forward.state, forward.loss is not None, values, gradients
@@ -195,33 +197,39 @@ class Examination:
         self, site: Site, decisions: list[Decision], overflow: Flag, numbers: list[Tensor]
     ) -> Flag:
         """Writes the site's part of the row. Returns whether the step is bad by now."""
-        ops, forward = self.ops, self._forward
-        judged = zip(self._plan.rules, decisions, self._rejections(), strict=True)
-        flags = [_any([d.withhold, late]) if r.takes_back else np.False_ for r, d, late in judged]
-        bad = self._any_bad(flags)
+        ops, forward, holder = self.ops, self._forward, Holder()
+        if ops.scope() != self.scope:
+            holder = ops.nested_holder(self.scope, ops.join([*[0.0] * SITE_HEADER, *numbers]))
+        self._holders.append(holder)
+        judged = zip(self._plan.rules, decisions, strict=True)
+        flags = self._with_earlier([d.withhold for rule, d in judged if rule.takes_back])
+        bad = _any(flags)
         applied = ~_any([bad, overflow])
         if site.returned and set(map(id, site.variables)).isdisjoint(map(id, forward.state)):
             applied = np.True_  # No write to these weights was seen, so none can be taken back.
-        rest = [applied, bad, forward.bad_loss, *flags, *numbers]
-        holder = Holder()
-        if ops.scope() != self.scope:
-            holder = ops.nested_holder(self.scope, ops.join([0.0, *rest]))
+        rest = [applied, self._bits(flags), forward.bad_loss, *numbers]
         earlier = holder.read()  # In a loop, the last pass's.
         values = ops.join([1 if earlier is None else earlier[CALLS] + 1, *rest])
         # A later pass must not hide a bad one.
         holder.write(values if earlier is None else ops.xp.where(earlier[BAD] > 0, earlier, values))
-        self._holders.append(holder)
         self.sites.append(site)
         if site.optimizer is not None:
             self._names.name(site.optimizer)
         return bad
 
-    def _rejections(self) -> list[Flag]:
-        return [rule.rejects(self._forward.bad) for rule in self._plan.rules]
+    def _with_earlier(self, flags: list[Flag]) -> list[Flag]:
+        """For each rule that takes back: its flag, or its objection earlier in the step."""
+        rows = [row for holder in self._holders if (row := holder.read()) is not None]
+        return [
+            _any([flag, rule.rejects(self._forward.bad), *(_has_bit(row[BAD], i) for row in rows)])
+            for i, (rule, flag) in enumerate(zip(self._plan.takes_back, flags, strict=True))
+        ]
 
-    def _any_bad(self, flags: list[Flag]) -> Flag:
-        earlier = self._holders if self._plan.takes_back else []
-        return _any([*flags, *(holder.read()[BAD] > 0 for holder in earlier)])
+    def _bits(self, flags: list[Flag]) -> Tensor:
+        """The flags as one number, which keeps the row as short for several rules as for one."""
+        if len(flags) < 2:
+            return _any(flags)
+        return self.ops.xp.sum(self.ops.times(self.ops.join(flags), 2.0 ** np.arange(len(flags))))
 
     def _as_applied(
         self, gradients: list[Tensor], scale: Tensor, accumulations: list[optimizers.Accumulation]
@@ -278,6 +286,10 @@ class Examination:
             holders.append(self.ops.nested_holder(self.scope, value))
             holders[-1].write(value)
         self._gradients.append(lambda: [holder.read() for holder in holders])
+
+
+def _has_bit(number: Tensor, bit: int) -> Flag:
+    return number % 2.0 ** (bit + 1) >= 2.0**bit
 
 
 def _can_be_nan(dtype: str) -> bool:

@@ -124,12 +124,12 @@ class InstrumentedStep:
             raise RuntimeError(NO_GRADIENTS)
         return exam.conclude(losses)
 
-    def pack(self, exam: Examination, bad: Flag, logs: Any) -> Packed:
-        state, has_loss, row, gradients = exam.outputs(bad)
+    def pack(self, exam: Examination, logs: Any) -> Packed:
+        state, has_loss, row, gradients = exam.outputs()
         identity = (*(site.identity for site in exam.sites), *(v.path for v in state), has_loss)
         key = self._keys.setdefault(identity, f"format_{len(self._keys)}")
         if key not in self._formats:
-            fixed = self.model, self.plan.rules, self.optimizer_names
+            fixed = self.model, self.plan.takes_back, self.optimizer_names
             self._formats[key] = RowFormat(*fixed, exam.sites, state, has_loss)
         return {key: {"logs": logs, "row": row, "gradients": gradients}}
 

@@ -1,8 +1,8 @@
 """The one small vector that a step moves to the host, and how to read it.
 
-A row is the step's header, a flag for each rule and for each watched state variable, and then a
-part for each site. That is the site's header, a flag for each rule, the loss scale, a `due` flag
-for each accumulation, one norm a variable, and the size of each of its `narrow` gradients.
+A row is the step's header, a flag for each watched state variable, and then a part for each site:
+its header, the loss scale, a `due` flag for each accumulation, one norm a variable, and the size of
+each `narrow` gradient. `STEP_BAD` and `BAD` have one bit for each rule that takes a step back.
 """
 
 import dataclasses
@@ -30,7 +30,7 @@ class _Part(NamedTuple):
     """A site's share of one row."""
 
     site: Site
-    header: list[float]  # With the rules' flags, and last the loss scale.
+    header: list[float]  # With the loss scale last.
     norms: dict[str, float]
     pending: list[str]  # Names that are still accumulating.
     gradients: dict[str, Tensor]
@@ -110,9 +110,9 @@ class RowFormat:
     def _parts(self, row: list[float], gradients: Sequence[Tensor]) -> list[_Part]:
         """The sites that ran."""
         parts, tensors = [], iter(gradients)
-        end = STEP_HEADER + len(self._rules) + len(self._state)
+        end = STEP_HEADER + len(self._state)
         for site, names in zip(self._sites, self._site_names, strict=True):
-            lengths = SITE_HEADER + len(self._rules) + 1, len(site.accumulated), len(names)
+            lengths = SITE_HEADER + 1, len(site.accumulated), len(names)
             start, flags, norms, sizes = itertools.accumulate(lengths, initial=end)
             end = sizes + len(site.narrow)
             kept = dict(zip(names, tensors, strict=False))
@@ -159,9 +159,8 @@ class RowFormat:
             for part in parts
             for position in part.site.too_large(list(part.norms.values()), part.narrow_sizes)
         }
-        flags = [row[STEP_HEADER:], *(part.header[SITE_HEADER:] for part in parts)]
-        by = (rule.name for i, rule in enumerate(self._rules) if any(f[i] for f in flags))
-        state = itertools.compress(self._state, row[STEP_HEADER + len(self._rules) :])
+        by = (rule.name for i, rule in enumerate(self._rules) if int(row[STEP_BAD]) >> i & 1)
+        state = itertools.compress(self._state, row[STEP_HEADER:])
         # In a loop, the calls before the bad one were applied.
         standing = [part.site for part in parts if part.header[APPLIED] or part.header[CALLS] > 1]
         is_unseen = bool(standing) and all(site.returned for site in self._sites)

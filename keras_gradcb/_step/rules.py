@@ -80,7 +80,8 @@ class NumberRule(Rule):
         if self.function is not None:
             values = ops.join([norm, setting])
             arguments = {key: tensor(values[1 + i]) for i, key in enumerate(self.keywords)}
-            setting = self.function(tensor(norm), **arguments)
+            norm = tensor(norm)  # This may round it, and a function that returns it must not clip.
+            setting = self.function(norm, **arguments)
         pair = ops.join([norm, setting])  # Gives both the same type.
         return pair[0], pair[1]
 
@@ -123,8 +124,9 @@ class Plan:
     rewinds_seeds: bool = False
 
     @functools.cached_property
-    def takes_back(self) -> bool:
-        return any(rule.takes_back for rule in self.rules)
+    def takes_back(self) -> tuple[Rule, ...]:
+        """The rules for which the step must be able to undo what it wrote."""
+        return tuple(rule for rule in self.rules if rule.takes_back)
 
     @functools.cached_property
     def is_dry(self) -> bool:

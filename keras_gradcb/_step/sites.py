@@ -39,6 +39,11 @@ class Site:
         is_squared = positions and self.optimizer is not None and squares_in(self.optimizer)
         return positions if is_squared else []
 
+    def spread(self, by_accumulation: list[Tensor], otherwise: Tensor) -> list[Tensor]:
+        """For each variable, the value of the accumulation that it is in."""
+        values = {p: by_accumulation[i] for i, group in enumerate(self.accumulated) for p in group}
+        return [values.get(position, otherwise) for position in range(len(self.variables))]
+
     def has_safe_squares(self, ops: Ops, norms: Tensor, narrow_sizes: Tensor) -> Flag:
         xp = ops.xp
         safe = xp.all(norms <= ops.times(xp.ones_like(norms), self._largest_norms))

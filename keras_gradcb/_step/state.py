@@ -77,5 +77,21 @@ class ModelState:
         return [item for item in self._foreign if item.role == role]
 
 
+def start_averages(ops: Ops, model: keras.Model) -> None:
+    """Sets `use_ema`'s averages to the weights, if no update has done so yet.
+
+    They start at zero, and `fit` ends by copying them into the weights. The first update
+    overwrites them, so training does not change.
+    """
+    for inner in [] if model.optimizer is None else optimizers.innermost(model.optimizer):
+        if inner.use_ema and inner.built:
+            ops.sync(model)
+            if not ops.to_numpy(optimizers.call_counter(inner).value):
+                averages = private(inner, "_model_variables_moving_average")
+                for average, weight in zip(averages, optimizers.own_variables(inner), strict=True):
+                    if average is not None:
+                        average.assign(ops.copy(weight))
+
+
 def _distinct(variables: Iterable[keras.Variable]) -> list[keras.Variable]:
     return list({id(v): v for v in variables}.values())

@@ -1,11 +1,10 @@
-import importlib
 import pickle
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from sklearn import datasets
 
 import keras_gradcb as gradcb
 
@@ -49,25 +48,57 @@ class Residual(layers.Layer):
         return x + y
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "unscaled_targets",
-        "frozen_base",
-        "zero_head",
-        "raw_inputs_sgd",
-        "raw_inputs_tanh",
-        "missing_value",
-    ],
-)
-def test_part_of_the_collection(name, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    score = importlib.import_module("diagnosis_score")
-    case = next(case for case in score.COLLECTIONS["Development"] if case.name == name)
-    diagnosis = gradcb.diagnose(*case.make())
-    assert score.is_right(case, score.trains(name), diagnosis), diagnosis
-    if name.startswith("raw_inputs"):
-        assert "inputs are unscaled" in diagnosis.findings[0].advice
+def real_data(name, standardized=False):
+    x, y = getattr(datasets, f"load_{name}")(
+        return_X_y=True, **({"scaled": False} if name == "diabetes" else {})
+    )
+    x = (x - x.mean(0)) / x.std(0) if standardized else x / 16 if name == "digits" else x
+    order = np.random.default_rng(0).permutation(len(x))
+    return x[order].astype("float32"), y[order, None].astype("float32")
+
+
+def hidden(count, activation="relu", width=64, **options):
+    return [layers.Dense(width, activation, **options) for _ in range(count)]
+
+
+def classifier(body, inputs, classes, optimizer="adam", **head):
+    loss, head = "sparse_categorical_crossentropy", layers.Dense(classes, "softmax", **head)
+    return stack(*body, optimizer=optimizer, loss=loss, shape=(inputs,), head=head)
+
+
+def problems(diagnosis):
+    return [finding.kind for finding in diagnosis.findings if finding.severity == "problem"]
+
+
+def test_models_that_look_ill_and_train_on_real_data():
+    def fast():
+        return keras.optimizers.Adam(0.01)
+
+    large_targets = stack(*hidden(2), optimizer=fast(), shape=(10,))
+    assert problems(gradcb.diagnose(large_targets, *real_data("diabetes", True))) == []
+    frozen_base = classifier(hidden(2, trainable=False), 64, 10, fast())
+    assert problems(gradcb.diagnose(frozen_base, *real_data("digits"))) == []
+    zero_head = classifier(hidden(2), 64, 10, kernel_initializer="zeros")
+    assert problems(gradcb.diagnose(zero_head, *real_data("digits"))) == []
+
+
+@pytest.mark.parametrize(("name", "kind"), [("diabetes", "exploding"), ("wine", "saturated")])
+def test_unscaled_real_inputs(name, kind):
+    if name == "diabetes":
+        model = stack(*hidden(1), optimizer=keras.optimizers.SGD(0.01), shape=(10,))
+    else:
+        model = classifier(hidden(2, "tanh", 16), 13, 3, "sgd")
+    diagnosis = gradcb.diagnose(model, *real_data(name))
+    assert problems(diagnosis) == [kind]
+    assert "inputs are unscaled" in diagnosis.findings[0].advice
+
+
+def test_a_missing_value_in_real_data():
+    x, y = real_data("breast_cancer", True)
+    x[5, 3] = np.nan
+    head = layers.Dense(1, "sigmoid")
+    model = stack(*hidden(1, "tanh"), loss="binary_crossentropy", shape=(30,), head=head)
+    assert problems(gradcb.diagnose(model, x, y)) == ["nonfinite"]
 
 
 @pytest.mark.parametrize(("variance", "factor"), [(1 / 3, 3**-0.5), (1, 1)])

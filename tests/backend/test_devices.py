@@ -10,6 +10,7 @@ from custom_steps import Applies
 from helpers import (
     BACKEND,
     BATCH,
+    Asks,
     Recorder,
     assert_reports,
     assert_same,
@@ -102,6 +103,15 @@ def test_auto_clip_and_a_loss_scale(distributed):
         fit(model, x, y, *callbacks, batch_size=2)
     expected = -reference(GRADIENTS.reshape(8, 2, 3).mean(1))[0].sum(0)
     np.testing.assert_allclose(values(model.weights)[0], expected, atol=1e-4)
+
+
+def test_a_norm_limit_and_a_rate_factor(distributed):
+    asks = Asks(max_norm=10, learning_rate_factor=0.25)
+    with distributed():
+        model, x, y = scripted([1.0, 3.0, 2.0, 90.0, 4.0, 8.0])
+        fit(model, x, y, asks, batch_size=2)
+    assert asks.column("applied") == [True, False, True]
+    assert values(model.weights)[0] == pytest.approx(-0.25 * (2 + 6))
 
 
 def test_optimizer_clipping_is_unchanged(distributed):

@@ -75,7 +75,7 @@ class JaxStep:
         exam.read_state = lambda: self._written(state)
         bad = step.conclude(exam, [logs], returned, late=True)
         kept = self._take_back(bad, state) if step.plan.takes_back else state
-        return step.pack(exam, bad, logs), kept
+        return step.pack(exam, logs), kept
 
     def _written(self, after: Any) -> WrittenState:
         """The forward state, and the weights that the step wrote itself, with both their values."""

@@ -106,7 +106,7 @@ class TensorFlowStep:
             all_logs = [entry for entry, _ in replicas]
             bad = step.conclude(exam, all_logs, replicas[0][1], late=step.is_custom)
             _run_if(bad, snapshot.restore)
-            return step.pack(exam, bad, None)
+            return step.pack(exam, None)
 
         ((key, outputs),) = _across_replicas(conclude, (logs, returned)).items()
         self.flip_signs(outputs)

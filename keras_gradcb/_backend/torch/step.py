@@ -59,7 +59,7 @@ class TorchStep:
         logs, returned = step.take_returned(logs)
         with torch.no_grad(), np.errstate(all="ignore"):
             bad = step.conclude(exam, [logs], returned, late=step.is_custom)
-        return step.pack(exam, bad, logs), bad
+        return step.pack(exam, logs), bad
 
     def _apply(self, exam: Examination, call: optimizers.ApplyCall, keeps_gradients: bool) -> Any:
         gradients = measured = call.gradients
