@@ -60,8 +60,7 @@ class GradientMonitor:
             optimizer = getattr(model, "optimizer", None)
         elif not isinstance(optimizer, keras.optimizers.Optimizer):
             raise TypeError(arguments.rejection("optimizer", "a Keras optimizer", optimizer))
-        self._model = model
-        self._optimizer = optimizer
+        self._model, self._optimizer = model, optimizer
         self._dispatcher: Dispatcher | None = None
 
     @property
@@ -136,12 +135,9 @@ class GradientMonitor:
         if withheld := outputs.result.withheld:
             withheld.consequence = _CONSEQUENCE
         dispatcher.deliver(demand, [outputs])
-        if (
-            backend().is_stateless
-            and self._optimizer
-            and optimizers.shapes_gradients(self._optimizer)
-        ):
-            self._optimizer_values = [v.value for v in self._optimizer.variables if not withheld]
+        optimizer = self._optimizer
+        if backend().is_stateless and optimizer and optimizers.shapes_gradients(optimizer):
+            self._optimizer_values = [v.value for v in optimizer.variables if not withheld]
         return not withheld
 
     def end_epoch(self) -> None:

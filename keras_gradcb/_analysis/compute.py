@@ -52,26 +52,18 @@ def compute_gradients(
     arguments.choice("wrt", wrt, ("weights", "outputs"))
     arguments.flag("training", training)
     batch = first_batch(model, x, y, sample_weight, None)
-    if wrt == "weights":
-        return _weight_gradients(model, batch, training)
-    return _output_gradients(model, batch, training)
-
-
-def _weight_gradients(model: keras.Model, batch: Any, training: bool) -> dict[str, np.ndarray]:
+    if wrt == "outputs":
+        return _output_gradients(model, batch, training)
     with DryRun(model, training) as dry_run:
         result = dry_run.run(batch).result
-    return {
-        name: np.zeros(variable.shape, variable.dtype)
-        if name not in result.gradients
-        else np.array(backend().to_numpy(result.gradients[name]))
-        for name, variable in result.variables.items()
-    }
+    found = {name: np.array(backend().to_numpy(g)) for name, g in result.gradients.items()}
+    variables = result.variables.items()
+    return {n: found[n] if n in found else np.zeros(v.shape, v.dtype) for n, v in variables}
 
 
 class _OutputProbe(Probe):
     def __init__(self, model: keras.Model, keeps_logits: bool) -> None:
-        self._model = model
-        self.keeps_logits = keeps_logits
+        self._model, self.keeps_logits = model, keeps_logits
 
     def prepare(self, port: Port, tensor: Any) -> Any:
         # Training takes no gradient through frozen first layers, but their outputs have one.

@@ -2,9 +2,8 @@
 
 import contextlib
 import inspect
-import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -47,14 +46,13 @@ def preserving_generators() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _not_empty(batches: Iterator[Batch]) -> Iterator[Batch]:
-    first = next(batches, None)
-    if first is None:
-        raise ValueError(_NO_DATA)
-    yield first
+def _not_empty(batches: Iterable[Batch]) -> Iterator[Batch]:
     # Not `yield from`, which would close the user's generator along with this one.
+    batch = None
     for batch in batches:  # noqa: UP028
         yield batch
+    if batch is None:
+        raise ValueError(_NO_DATA)
 
 
 @contextlib.contextmanager
@@ -72,17 +70,11 @@ def read_batches(
         raise ValueError(_NO_DATA)
     batch_size = batch_size or max(sizes, default=32)
     # Starting a PyTorch loader draws a random number, and so does a dataset that augments.
-    with (
-        preserving_generators(),
-        internals.data_adapter(x, y, sample_weight, batch_size) as adapter,
-    ):
+    reading = internals.data_adapter(x, y, sample_weight, batch_size)
+    with preserving_generators(), reading as adapter:
         if adapter.num_batches == 0:
             raise ValueError(_NO_DATA)
-        batches = iter(backend_module("dry_run").batches(adapter))
-        first = next(batches, None)
-        if first is None:
-            raise ValueError(_NO_DATA)
-        yield itertools.chain([first], batches), adapter.num_batches
+        yield _not_empty(backend_module("dry_run").batches(adapter)), adapter.num_batches
 
 
 def first_batch(model: keras.Model, x: Any, y: Any, weights: Any, batch_size: int | None) -> Batch:

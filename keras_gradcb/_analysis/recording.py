@@ -24,7 +24,7 @@ from keras_gradcb._keras.patches import intercept
 from keras_gradcb._step import Batch
 
 
-def is_opaque(operation: Any) -> bool:
+def is_opaque(operation: keras.Operation) -> bool:
     """Whether its inner layers go untapped: they run once per time step."""
     return isinstance(operation, (keras.layers.RNN, keras.layers.TimeDistributed))
 
@@ -33,7 +33,7 @@ def is_opaque(operation: Any) -> bool:
 class Call:
     """One call of a layer, or of a bare operation in a functional model."""
 
-    operation: Any
+    operation: keras.Operation
     path: str  # Empty for the model itself.
     parent: Call | None
     inputs: list[Port] = field(default_factory=list)
@@ -162,7 +162,7 @@ class _Recorder:
         with self._probe.watch(), intercept(handlers):
             yield
 
-    def _on_call(self, original: Any, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _on_call(self, original: Callable, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._record(operation, lambda a, k: original(operation, *a, **k), args, kwargs)
 
     def _on_stateless_call(self, original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -229,7 +229,7 @@ class _Recorder:
         self._seen[id(tensor)] = (weakref.ref(tensor), port)
         return tensor
 
-    def _on_add_loss(self, original: Any, layer: Any, loss: Any) -> Any:
+    def _on_add_loss(self, original: Callable, layer: keras.Layer, loss: Any) -> Any:
         # An activity regularizer adds its loss just after the layer's call has ended.
         candidates = filter(None, [self._current, *self.heard.calls[-1:]])
         call = next((call for call in candidates if call.operation is layer), None)
@@ -239,7 +239,7 @@ class _Recorder:
                 record.listen("values", term)
         return original(layer, loss)
 
-    def _on_loss(self, original: Any, loss: keras.Loss, /, *args: Any, **kwargs: Any) -> Any:
+    def _on_loss(self, original: Callable, loss: keras.Loss, /, *args: Any, **kwargs: Any) -> Any:
         if not self._probe.reads_losses or internals.is_shape_inference((args, kwargs)):
             return original(loss, *args, **kwargs)
         self.heard.losses.append(record := LossCall(loss.name))

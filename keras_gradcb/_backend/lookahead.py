@@ -14,7 +14,7 @@ _GRADIENT_HOOKS = ("gradient_request", "on_gradient_result", "on_gradients")
 _END_HOOKS = ("on_batch_end", "on_train_batch_end")
 
 
-class Lookahead:
+class Lookahead(Iterator):
     """An iterator that can take its next item early."""
 
     def __init__(self, source: Iterator[Any]) -> None:
@@ -22,9 +22,6 @@ class Lookahead:
         self.allowed = False
         self._items: list[Any] = []
         self._error: Exception | None = None
-
-    def __iter__(self) -> "Lookahead":
-        return self
 
     def __next__(self) -> Any:
         if self._items:

@@ -15,10 +15,8 @@ class Execution:
     """One call of `train_function`, made from its arguments. It is to run `steps_per_execution`
     batches, and the plan may change between them."""
 
-    can_fuse = False
-
-    def __init__(self, batches: Iterable[Batch]) -> None:
-        self.batches = iter(batches)
+    def __init__(self, batches: Iterable[Batch], can_fuse: bool = False) -> None:
+        self.batches, self.can_fuse = iter(batches), can_fuse
 
     def next_batch(self) -> Batch:
         """Raises `StopIteration` if there is none."""
@@ -52,7 +50,7 @@ class Runner(Protocol):
         return [], None
 
     def whole(self, batch: Batch) -> Batch:
-        """A batch with its replicas' shares put together."""
+        """A batch as a callback gets it, with its replicas' shares put together."""
         return batch
 
     def create_variables(self, batch: Batch, settings: Settings) -> None:

@@ -31,7 +31,7 @@ class Dispatcher:
     """Serves the callbacks of one `fit`, or of one open `GradientMonitor`."""
 
     def __init__(self, model: keras.Layer, verbose: int | str = 0) -> None:
-        self.callbacks: list[Any] = []  # Each a `GradientCallback`.
+        self.callbacks: list[keras.callbacks.Callback] = []
         self.latest_norm: float | None = None
         self._model, self._console, self._logs = model, Console(verbose), Logs()
         self.run = GradientRun(model, self._console, self._logs)
@@ -44,7 +44,7 @@ class Dispatcher:
         self._weights: dict[int, Tensor] | None = None
         self._awaiting_update: tuple[GradientResult, list[OnWeights]] | None = None
 
-    def add(self, callback: Any) -> None:
+    def add(self, callback: keras.callbacks.Callback) -> None:
         if not any(callback is other for other in self.callbacks):
             self.callbacks.append(callback)
         callback.gradient_run = self.run

@@ -42,11 +42,9 @@ class Hook:
     """Its `on_*` methods run once for the fit, just before a callback's own of that name."""
 
     def __init__(self, model: keras.Model, params: dict | None) -> None:
-        self.params = params
+        self.params, self._model = params, model
         self.dispatcher = Dispatcher(model, verbose=(params or {}).get("verbose", 0))
-        self._model = model
-        self._logs = FitLogs(model)
-        self._unseen = UnseenUpdates(model)
+        self._logs, self._unseen = FitLogs(model), UnseenUpdates(model)
         self._keras_function: Any = None
         self._runner: Runner
         self._armed_batch: int | None = None
@@ -56,9 +54,8 @@ class Hook:
         # inside another.
         callbacks, epochs = internals.running_fit(model)
         self._epochs = (lambda: None) if epochs is None else weakref.ref(epochs)
-        self._reads_ahead = (
-            backend().is_asynchronous and epochs is not None and not may_change_data(callbacks)
-        )
+        is_free = backend().is_stateless and epochs is not None
+        self._reads_ahead = is_free and not may_change_data(callbacks)
         self._lookahead: Lookahead | None = None
 
     def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:

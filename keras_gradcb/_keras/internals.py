@@ -30,14 +30,14 @@ def shadowed(instance: Any, **values: Any) -> Iterator[None]:
         attributes.update(previous)
 
 
-def make_train_function(model: Any, train_step: Any, **attributes: Any) -> Any:
+def make_train_function(model: keras.Model, train_step: Any, **attributes: Any) -> Any:
     """Has Keras compile `train_step` as it would the model's own, and leaves the model as it is."""
     with shadowed(model, train_step=train_step, train_function=None, **attributes):
         model.make_train_function()
         return model.train_function
 
 
-def has_custom_step(model: Any) -> bool:
+def has_custom_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
 
 
@@ -48,7 +48,7 @@ def _fit_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def running_fit(model: Any) -> tuple[Any, Any]:
+def running_fit(model: keras.Model) -> tuple[Any, Any]:
     """The `CallbackList` and the epoch iterator of the model's `fit` that has called us.
 
     Keras tells a callback neither. Both are `None` outside Keras' own `fit`.
@@ -64,14 +64,14 @@ def interrupts_fit(frame: FrameType) -> bool:
     return next(_fit_frames(frame), frame) is not frame
 
 
-def is_assigned_function(model: Any) -> bool:
+def is_assigned_function(model: keras.Model) -> bool:
     """Whether `train_function` was set by hand, and not by `make_train_function`."""
     overridden = type(model).make_train_function is not keras.Model.make_train_function
     module = getattr(model.train_function, "__module__", None) or ""
     return not overridden and not module.startswith("keras.src.")
 
 
-def refuse_keras_2(model: Any) -> None:
+def refuse_keras_2(model: keras.Model) -> None:
     if any(cls.__module__.startswith("tf_keras.") for cls in type(model).__mro__):
         raise TypeError(
             "keras_gradcb needs a Keras 3 model, and this one is from Keras 2 (`tf_keras`). "
@@ -114,18 +114,18 @@ def drop_global_seed_generator() -> None:
     imported("set_global_attribute")("global_seed_generator", None)
 
 
-def build_symbolically(model: Any, batch: Any) -> None:
+def build_symbolically(model: keras.Model, batch: Any) -> None:
     """Builds the model, its loss and its metrics, but not its optimizer."""
     with shadowed(model, optimizer=None):
         private(model, "_symbolic_build")(data_batch=batch)
 
 
-def has_unbuilt_metrics(model: Any) -> bool:
+def has_unbuilt_metrics(model: keras.Model) -> bool:
     metrics = private(model, "_compile_metrics")
     return metrics is not None and not metrics.built
 
 
-def spare_loss(model: Any) -> dict[str, Any]:
+def spare_loss(model: keras.Model) -> dict[str, Any]:
     """Attributes for `shadowed` under which the model's compiled loss stays unbuilt, if it is.
 
     `fit` reads an extra batch to build the loss, which draws random numbers. It still must.
@@ -140,25 +140,20 @@ def spare_loss(model: Any) -> dict[str, Any]:
 @contextlib.contextmanager
 def data_adapter(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Iterator[Any]:
     """Keras' own reader for any data that `fit` takes."""
-    adapter = imported("get_data_adapter")(
-        x, y, sample_weight=sample_weight, batch_size=batch_size, shuffle=False
-    )
-    # Not the adapter's epoch hooks: those would let a `PyDataset` reshuffle itself.
-    workers = private(adapter, "enqueuer", None)
-    if workers:
-        # Newer versions take the epoch.
-        workers.start(*[0] * len(inspect.signature(workers.start).parameters))
-    try:
+    make = imported("get_data_adapter")
+    adapter = make(x, y, sample_weight=sample_weight, batch_size=batch_size, shuffle=False)
+    with contextlib.ExitStack() as stack:
+        # Not the adapter's epoch hooks: those would let a `PyDataset` reshuffle itself.
+        if workers := private(adapter, "enqueuer", None):
+            # Newer versions take the epoch.
+            workers.start(*[0] * len(inspect.signature(workers.start).parameters))
+            stack.callback(workers.stop)
         yield adapter
-    finally:
-        if workers:
-            workers.stop()
 
 
 def carry_attributes(source: Any, copy: Any, logits: bool) -> None:
     """Keeps a tensor's mask, and the logits that TensorFlow's cross-entropy would use."""
-    mask = imported("get_keras_mask")(source)
-    if mask is not None:
+    if (mask := imported("get_keras_mask")(source)) is not None:
         imported("set_keras_mask")(copy, mask)
     if logits and has_logits(source):
         copy._keras_logits = source._keras_logits
@@ -171,6 +166,5 @@ def has_logits(tensor: Any) -> bool:
 
 
 def is_shape_inference(arguments: Any) -> bool:
-    return bool(imported("in_symbolic_scope")()) or any(
-        isinstance(argument, keras.KerasTensor) for argument in keras.tree.flatten(arguments)
-    )
+    symbolic = (isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(arguments))
+    return bool(imported("in_symbolic_scope")()) or any(symbolic)

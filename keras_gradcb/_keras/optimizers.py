@@ -108,15 +108,15 @@ def call_counter(optimizer: keras.Optimizer) -> Any:
 
 def shapes_gradients(optimizer: keras.Optimizer) -> bool:
     """Whether the gradient as applied depends on the optimizer's variables."""
-    accumulates = any(inner.gradient_accumulation_steps for inner in innermost(optimizer))
-    return accumulates or is_dynamic_scaler(optimizer)
+    accumulates = (inner.gradient_accumulation_steps for inner in innermost(optimizer))
+    return is_dynamic_scaler(optimizer) or any(accumulates)
 
 
 def clips(optimizer: keras.Optimizer) -> bool:
     return any(o.clipnorm or o.clipvalue or o.global_clipnorm for o in innermost(optimizer))
 
 
-def optimizers_of(model: Any) -> list[keras.Optimizer]:
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """The optimizers among a model's attributes, also inside lists and dicts."""
     return list(dict.fromkeys(o for _, o in attributes(model, keras.optimizers.Optimizer)))
 

@@ -44,9 +44,8 @@ class _Accumulator:
             dense = list(map(backend().dense, gradients))
             self.sums, self.absolutes = _zeros(dense), _zeros(dense)
         shift = np.array(self._random.integers(1 << 30), np.int32)
-        self.sums, self.absolutes, sample = self._add(
-            self.sums, self.absolutes, gradients, self._positions, shift
-        )
+        totals = self._add(self.sums, self.absolutes, gradients, self._positions, shift)
+        self.sums, self.absolutes, sample = totals
         return sample
 
     def _sample_positions(self, size: int) -> np.ndarray:

@@ -33,10 +33,8 @@ class Holder:
 class Ops(Protocol):
     # The NumPy-like namespace for the small vectors that `gather` and `join` return.
     xp: ModuleType = keras.ops
-    # Whether state is passed around as values, which may be spread over several processes.
+    # Whether state is passed around as values. Then the host is also free while a step runs.
     is_stateless: bool = False
-    # Whether the host is free while a step runs, so that it can read the next batch.
-    is_asynchronous: bool = False
     # Whether keeping a variable's value takes a copy. If so, the backend's dry run puts back the
     # weights that it writes, and the others are left alone.
     writes_in_place: bool = False

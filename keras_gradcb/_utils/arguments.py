@@ -14,10 +14,10 @@ def rejection(name: str, rule: str, value: object) -> str:
     return f"`{name}` must be {rule}. Received: {name}={value!r}"
 
 
-def integer(name: str, value: Any, minimum: int) -> int:
-    message = rejection(name, f"an integer of at least {minimum}", value)
+def integer(name: str, value: Any, minimum: int, others: str = "") -> int:
+    message = rejection(name, f"{others}an integer of at least {minimum}", value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(message)
+        raise (ValueError if others and isinstance(value, str) else TypeError)(message)
     if int(value) < minimum:
         raise ValueError(message)
     return int(value)
@@ -25,15 +25,8 @@ def integer(name: str, value: Any, minimum: int) -> int:
 
 def integer_or(name: str, value: Any, word: str, minimum: int) -> int | str:
     """An integer, or one special word such as "auto"."""
-    if isinstance(value, str) and value == word:
-        return word
-    try:
-        return integer(name, value, minimum)
-    except (TypeError, ValueError) as error:
-        kind = ValueError if isinstance(value, str) else type(error)
-        raise kind(
-            rejection(name, f"{word!r} or an integer of at least {minimum}", value)
-        ) from None
+    is_word = isinstance(value, str) and value == word
+    return word if is_word else integer(name, value, minimum, f"{word!r} or ")
 
 
 def number(name: str, value: Any, maximum: float = math.inf) -> float:

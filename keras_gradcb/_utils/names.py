@@ -26,7 +26,7 @@ def unique(wanted: Sequence[str]) -> list[str]:
     return names
 
 
-def name_variables(model: Any, others: Iterable[Any] = ()) -> dict[int, str]:
+def name_variables(model: keras.Model, others: Iterable[Any] = ()) -> dict[int, str]:
     """`id(variable)` to name: the model's weights in order, then `others` from outside it."""
     variables = {id(v): v for v in [*model.weights, *others]}
     paths = [getattr(v, "path", getattr(v, "name", None)) or "variable" for v in variables.values()]

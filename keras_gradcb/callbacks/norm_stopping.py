@@ -144,9 +144,8 @@ class GradientNormStopping(GradientCallback):
             verdict = f"did not stop: the {name} was never {goal}"
         else:
             verdict = f"stopped at step {self.stopped_step}: the {name} was {goal}"
-        values = (
-            f"First {norms.first:.3g}, lowest {norms.lowest:.3g}, recent {norms.recent[-1]:.3g}"
-        )
+        first, lowest, recent = norms.first, norms.lowest, norms.recent[-1]
+        values = f"First {first:.3g}, lowest {lowest:.3g}, recent {recent:.3g}"
         return f"GradientNormStopping {verdict}. {values}."
 
     def _remarks(self) -> list[str]:

@@ -18,7 +18,7 @@ class Node:
 
     record: LayerRecord
     path: str
-    operation: Any
+    operation: keras.Operation
     weights: dict[int, keras.Variable]  # The trainable ones, by `id`.
     units: int = 0
     size: int = 0

@@ -85,7 +85,7 @@ def _uncalled(layer: Any, prefix: str, called: set[int], norms: dict[int, float]
             yield from _uncalled(child, f"{prefix}{child.name}/", called, norms)
 
 
-def _is_keras_internal(layer: Any) -> bool:
+def _is_keras_internal(layer: keras.Layer) -> bool:
     return type(layer).__module__.startswith("keras.src.layers.")
 
 
@@ -122,9 +122,7 @@ def _nodes(model: keras.Model, recording: Recording) -> list[Node]:
 
 def _node(model: keras.Model, call: Call, recording: Recording) -> Node:
     outputs = [port.value for port in call.outputs if port.value is not None]
-    gradients = [
-        p.gradient.norm / recording.loss_scale for p in call.outputs if p.gradient is not None
-    ]
+    gradients = [p.gradient.norm / recording.loss_scale for p in call.outputs if p.gradient]
     weights = _own_weights(call)
     norms = [recording.norms[key] for key in weights if key in recording.norms]
     first = outputs[0] if outputs else None

@@ -46,7 +46,7 @@ def rms(array: np.ndarray) -> float:
     return array_norm(array) / math.sqrt(max(array.size, 1))
 
 
-def activation_of(operation: Any) -> str | None:
+def activation_of(operation: keras.Operation) -> str | None:
     """The name of the activation that a layer or a bare operation ends with."""
     if isinstance(operation, keras.layers.TimeDistributed):
         return activation_of(operation.layer)
@@ -70,7 +70,7 @@ def activation_of(operation: Any) -> str | None:
     return None if name == "linear" else name
 
 
-def _unit_axis(operation: Any, rank: int) -> int:
+def _unit_axis(operation: keras.Operation, rank: int) -> int:
     default = keras.config.image_data_format() if rank >= 4 else None
     first = getattr(operation, "data_format", default) == "channels_first" and rank > 2
     return 1 if first else rank - 1
@@ -114,8 +114,7 @@ class FlowProbe(Probe):
     reads_losses = True
 
     def __init__(self, reconnect: bool, loss_anchor: keras.Variable | None) -> None:
-        self._loss_anchor = loss_anchor
-        self._reconnect = reconnect
+        self._reconnect, self._loss_anchor = reconnect, loss_anchor
         self._anchor: keras.Variable | None = None
 
     def taps_input(self, port: Port) -> bool:

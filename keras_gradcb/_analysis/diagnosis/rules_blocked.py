@@ -47,13 +47,9 @@ def dead(flow: Flow) -> Iterator[Cause]:
 
 
 def saturated(flow: Flow) -> Iterator[Cause]:
-    suspects = [
-        node
-        for node in flow.nodes
-        # Attention that has settled on one key is a flat softmax, and healthy.
-        if node.record.activation != "softmax"
-        if (node.record.saturated or 0) > MOSTLY_BLOCKED and node.is_hidden()
-    ]
+    # Attention that has settled on one key is a flat softmax, and healthy.
+    others = [node for node in flow.nodes if node.record.activation != "softmax"]
+    suspects = [n for n in others if (n.record.saturated or 0) > MOSTLY_BLOCKED and n.is_hidden()]
     for node in suspects:
         message = _flat_ends(node) + "." + _and_later(node, suspects)
         tip = advice.saturated(flow, node)

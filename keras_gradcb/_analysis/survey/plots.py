@@ -91,9 +91,8 @@ def plot_sums(sums: dict[str, np.ndarray]) -> Any:
         axes = add_axes(left, bottom, _PANEL_WIDTH, _PANEL_HEIGHT)
         image = _draw_sum(axes, name.removeprefix(f"{shared}/"), values)
 
-    bar = figure.colorbar(
-        image, cax=add_axes(width / 2 - 1.8, height - 0.45, 3.6, 0.1), orientation="horizontal"
-    )
+    bar_axes = add_axes(width / 2 - 1.8, height - 0.45, 3.6, 0.1)
+    bar = figure.colorbar(image, cax=bar_axes, orientation="horizontal")
     bar.set_ticks([-1, 0, 1], labels=["−peak", "0", "+peak"], fontsize=8)
     where = f" in {figures.plain(figures.shortened(shared, 24))}" if shared else ""
     bar.ax.set_title(f"Gradient summed over batches{where}", fontsize=10)

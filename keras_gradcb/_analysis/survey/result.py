@@ -105,10 +105,8 @@ class GradientSurvey:
 
     def __str__(self) -> str:
         batches, bad = len(self.global_norms), self.nonfinite_batches
-        lines = [
-            f"Gradient survey (batches: {batches}, samples: {self._samples}, "
-            f"variables: {len(self.norms)})"
-        ]
+        sizes = f"batches: {batches}, samples: {self._samples}, variables: {len(self.norms)}"
+        lines = [f"Gradient survey ({sizes})"]
         if bad:
             listed = ", ".join(map(str, bad[:_MOST_LISTED])) + ", …" * (len(bad) > _MOST_LISTED)
             lines.append(

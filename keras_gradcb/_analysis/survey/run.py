@@ -117,9 +117,8 @@ class _Tally:
         totals.flush()
         global_norms = np.array(self._global_norms)
         rows = np.delete(np.array(self._rows), self._nonfinite)
-        noise = noise_scale(
-            np.delete(global_norms, self._nonfinite), rows, totals.norm_of_weighted_sum()
-        )
+        finite_norms = np.delete(global_norms, self._nonfinite)
+        noise = noise_scale(finite_norms, rows, totals.norm_of_weighted_sum())
         sums, mean_abs = {}, {}
         for name, variable in self._variables.items():
             reached = name in totals.sums
@@ -139,7 +138,7 @@ class _Tally:
         )
 
 
-def _refuse_complex(name: str, variable: Any) -> None:
+def _refuse_complex(name: str, variable: keras.Variable) -> None:
     if "complex" in str(variable.dtype):
         raise TypeError(
             "A survey ranks gradients by value for clipping, so it needs real weights. For the "

@@ -35,7 +35,6 @@ class _RefHolder(Holder):
 class JaxOps(Ops):
     xp = jnp
     is_stateless = True
-    is_asynchronous = True
 
     def scope(self) -> Any:
         with _core.take_current_trace() as trace:
@@ -97,11 +96,11 @@ class JaxOps(Ops):
         with jax.ensure_compile_time_eval(), jax.core.eval_context():
             return here is not self.scope()
 
-    def sync(self, model: Any) -> None:
+    def sync(self, model: keras.Model) -> None:
         if hasattr(model, "train_step"):
             sync_method(model)()
 
-    def copy(self, variable: Any) -> Tensor:
+    def copy(self, variable: keras.Variable) -> Tensor:
         # The next step takes over the variable's own buffer.
         if jax.process_count() > 1:
             return jnp.copy(variable.value)
@@ -111,9 +110,8 @@ class JaxOps(Ops):
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if hasattr(tensor, "todense"):
             tensor = tensor.todense()
-        if isinstance(tensor, jax.Array) and not (
-            tensor.is_fully_addressable or tensor.is_fully_replicated
-        ):
+        is_spread = isinstance(tensor, jax.Array) and not tensor.is_fully_addressable
+        if is_spread and not tensor.is_fully_replicated:
             from jax.experimental import multihost_utils
 
             return multihost_utils.process_allgather(tensor, tiled=True)

@@ -99,7 +99,8 @@ def _stacks_batches() -> bool:
 
 class JaxExecution(Execution):
     def __init__(self, runner: JaxRunner, state: Any, iterator: Iterator[Any]) -> None:
-        self.batches, self.stack, self.position = iterator, None, 0
+        super().__init__(iterator)
+        self.stack, self.position = None, 0
         self._runner, self._model = runner, runner.step.model
         reads_ahead = isinstance(iterator, Lookahead) and not runner.is_eager
         self._lookahead: Any = iterator if reads_ahead else None

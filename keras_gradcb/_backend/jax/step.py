@@ -18,7 +18,7 @@ from keras_gradcb._step import Flag, Holder, InstrumentedStep, ModelState, Tenso
 _trace_token = jax.make_user_context(default_value=None)
 
 
-def state_variables(model: Any) -> tuple[list[Any], ...]:
+def state_variables(model: keras.Model) -> tuple[list[Any], ...]:
     slots = model.optimizer.variables if model.optimizer else []
     return model.trainable_variables, model.non_trainable_variables, slots, model.metrics_variables
 

@@ -1,7 +1,6 @@
 """TensorFlow's tensors."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -11,7 +10,7 @@ import tensorflow as tf
 from keras_gradcb._backend.tensorflow import state
 from keras_gradcb._keras import imported, internals, private
 from keras_gradcb._keras.patches import Handlers
-from keras_gradcb._step import Flag, Foreign, Holder, Ops, Tensor
+from keras_gradcb._step import Flag, Holder, Ops, Tensor
 
 _Function = type(tf.function(lambda: None))
 
@@ -38,6 +37,9 @@ class _VariableHolder(Holder):
 
 
 class TensorFlowOps(Ops):
+    foreign_state = staticmethod(state.foreign_state)
+    preserving_generators = staticmethod(state.separate_random_stream)
+
     def scope(self) -> Any:
         return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
@@ -119,15 +121,9 @@ class TensorFlowOps(Ops):
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
 
-    def copy(self, variable: Any) -> Tensor:
+    def copy(self, variable: keras.Variable) -> Tensor:
         # TensorFlow copies on write, so this costs nothing until the variable changes.
         return tf.convert_to_tensor(internals.native(variable))
-
-    def foreign_state(self, layer: Any) -> Iterable[Foreign]:
-        return state.foreign_state(layer)
-
-    def preserving_generators(self) -> contextlib.AbstractContextManager:
-        return state.separate_random_stream()
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor, tf.SparseTensor):

@@ -17,17 +17,8 @@ from keras_gradcb._step.row import STEP_BAD
 
 def without_optionals(batch: Batch) -> Any:
     """`tf.data` stands in an `Optional` for each `None`."""
-    return keras.tree.map_structure(
-        lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, batch
-    )
-
-
-class TensorFlowExecution(Execution):
-    def __init__(self, iterator: Any, can_fuse: bool) -> None:
-        self.batches, self.can_fuse = iterator, can_fuse
-
-    def next_batch(self) -> Batch:
-        return without_optionals(next(self.batches))
+    optional = tf.experimental.Optional
+    return keras.tree.map_structure(lambda x: None if isinstance(x, optional) else x, batch)
 
 
 class TensorFlowRunner(Runner):
@@ -47,9 +38,10 @@ class TensorFlowRunner(Runner):
         self._needs_preparing = not (self.is_eager or step.is_custom)
 
     def open(self, *args: Any) -> Execution:
-        return TensorFlowExecution(args[0], not (self._distributed or self.is_eager))
+        return Execution(args[0], can_fuse=not (self._distributed or self.is_eager))
 
     def run(self, execution: Any, batch: Batch, settings: Settings, keeps: bool) -> StepOutputs:
+        batch = without_optionals(batch)
         if self._needs_preparing:
             self._prepare(batch)
         packed = (self._run if self.is_eager else self._traced)(batch, _as_tensor(settings))
@@ -64,10 +56,10 @@ class TensorFlowRunner(Runner):
         batch, last, rows = self._loop(execution.batches, tf.constant(limit))
         rows = self.step.ops.to_numpy(rows).tolist()
         outputs = self.step.unpack_rows(last.get_value(), rows) if rows else []
-        is_withheld = outputs and outputs[-1].result.withheld
-        return outputs, without_optionals(batch.get_value()) if is_withheld else None
+        return outputs, batch.get_value() if outputs and outputs[-1].result.withheld else None
 
     def whole(self, batch: Batch) -> Batch:
+        batch = without_optionals(batch)
         if not self._distributed:
             return batch
         shares = self.step.model.distribute_strategy.experimental_local_results(batch)
@@ -75,7 +67,8 @@ class TensorFlowRunner(Runner):
 
     def create_variables(self, batch: Batch, settings: Settings) -> None:
         if not (self.is_eager or internals.is_built(self.step.model)):
-            self._traced.trace(batch, _as_tensor(settings))  # This trace is the one that runs.
+            # This trace is the one that runs.
+            self._traced.trace(without_optionals(batch), _as_tensor(settings))
 
     def first_value(self, variable: keras.Variable) -> Tensor | None:
         return self._body.created.get(id(internals.native(variable)))

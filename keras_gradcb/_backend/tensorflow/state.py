@@ -14,7 +14,7 @@ from keras_gradcb._keras.table import patched_names
 from keras_gradcb._step import Foreign, InstrumentedStep, ModelState, Tensor, WrittenState
 
 
-def foreign_state(layer: Any) -> Iterator[Foreign]:
+def foreign_state(layer: keras.Layer) -> Iterator[Foreign]:
     for name, item in internals.attributes(layer, (tf.Variable, tf.Module, tf.random.Generator)):
         if name.startswith("_self_"):  # TensorFlow's own index of the attributes.
             continue
@@ -55,7 +55,7 @@ def mark_random_stream() -> Callable[[], None]:
     return rewind
 
 
-def _copies(variable: Any) -> Sequence[Any]:
+def _copies(variable: keras.Variable) -> Sequence[Any]:
     """A `tf.Variable` on each replica."""
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
 
@@ -77,7 +77,7 @@ class Snapshot:
         rewinds = step.plan.rewinds_seeds and tf.executing_eagerly()
         self._rewind = mark_random_stream() if rewinds else lambda: None
 
-    def note(self, variable: Any) -> None:
+    def note(self, variable: keras.Variable) -> None:
         for copy in _copies(variable):
             if id(copy) not in self._before:
                 # A value that is read inside a `cond` or a loop could not be used outside.
@@ -109,7 +109,7 @@ class Snapshot:
         self._state = self._state or ModelState(self._step.ops, self._step.model)
         return self._state
 
-    def _saved(self, variable: Any) -> list[tuple[Any, Tensor]]:
+    def _saved(self, variable: keras.Variable) -> list[tuple[Any, Tensor]]:
         return [self._before[id(c)] for c in _copies(variable.value) if id(c) in self._before]
 
 

@@ -1,7 +1,8 @@
 """PyTorch's tensors. The step runs eagerly, so its small vectors are NumPy's."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -12,7 +13,7 @@ from keras_gradcb._backend.torch import state
 from keras_gradcb._keras import imported
 from keras_gradcb._keras.internals import native
 from keras_gradcb._keras.patches import Handlers
-from keras_gradcb._step import Foreign, Ops, Tensor
+from keras_gradcb._step import Ops, Tensor
 
 # On a CPU, PyTorch sums a norm in plain float32: 3% off at 50 million equal elements.
 _LONGEST_EXACT_SUM = 1 << 20
@@ -21,6 +22,7 @@ _LONGEST_EXACT_SUM = 1 << 20
 class TorchOps(Ops):
     xp = np
     writes_in_place = True
+    foreign_state = staticmethod(state.foreign_state)
 
     def custom_step_handlers(self, note_objective: Callable[[Tensor], None]) -> Handlers:
         def backward(original: Callable, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -81,11 +83,8 @@ class TorchOps(Ops):
             shared = keras.ops.convert_to_tensor(values, "float64")
             torch.distributed.all_reduce(shared)
             values = self.to_numpy(shared) / count
-        vectors, start = [], 0
-        for group in groups:
-            vectors.append(values[start : start + len(group)])
-            start += len(group)
-        return vectors
+        bounds = itertools.accumulate(map(len, groups), initial=0)
+        return [values[start:end] for start, end in itertools.pairwise(bounds)]
 
     def join(self, parts: Sequence[Any]) -> Tensor:
         values: list[float] = []
@@ -99,19 +98,13 @@ class TorchOps(Ops):
     def is_tracing(self) -> bool:
         return torch.compiler.is_compiling()
 
-    def copy(self, variable: Any) -> Tensor:
+    def copy(self, variable: keras.Variable) -> Tensor:
         return native(variable).detach().clone()
 
-    def foreign_state(self, layer: Any) -> Iterable[Foreign]:
-        return state.foreign_state(layer)
-
-    @contextlib.contextmanager
-    def preserving_generators(self) -> Iterator[None]:
-        rewind = state.mark_random_state()
-        try:
-            yield
-        finally:
-            rewind()
+    def preserving_generators(self) -> contextlib.AbstractContextManager:
+        stack = contextlib.ExitStack()
+        stack.callback(state.mark_random_state())
+        return stack
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if not isinstance(tensor, torch.Tensor):

@@ -33,13 +33,13 @@ class _Buffer(Foreign):
                 self.native.copy_(value)
 
 
-def _modules(layer: Any) -> Iterator[tuple[str, Any]]:
+def _modules(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
     yield "", layer
     if isinstance(layer, keras.layers.TorchModuleWrapper):
         yield from layer.module.named_modules()
 
 
-def foreign_state(layer: Any) -> Iterator[Foreign]:
+def foreign_state(layer: keras.Layer) -> Iterator[Foreign]:
     for prefix, module in _modules(layer):
         for name, tensor in private(module, "_buffers").items():
             if tensor is not None and tensor.layout == torch.strided:
@@ -75,9 +75,8 @@ class Snapshot:
     """
 
     def __init__(self, step: InstrumentedStep, written_in_place: set[int], is_first: bool) -> None:
-        self._step = step
+        self._step, self._written_in_place = step, written_in_place
         self._state = state = ModelState(step.ops, step.model)
-        self._written_in_place = written_in_place
         in_optimizers = state.optimizer_variables if step.is_custom else []
         self._weights = {id(v): v for v in [*state.weights, *in_optimizers]}
         self._before: dict[int, tuple[Any, Tensor]] = {}
@@ -142,11 +141,14 @@ class Snapshot:
         saved = filter(None, map(self._before.get, checked))
         return [(variable, [old], [variable.value]) for variable, old in saved]
 
+    @torch.no_grad()
     def restore(self) -> None:
         held = set(map(id, self._current_state().everything))
         for key, (variable, value) in self._before.items():
-            if key in held or isinstance(variable, Foreign):
-                _put_back(variable, value)
+            if isinstance(variable, Foreign):
+                variable.assign(value)
+            elif key in held:
+                native(variable).copy_(value)
         self._rewind()
 
     def _current_state(self) -> ModelState:
@@ -166,37 +168,26 @@ class Snapshot:
     def _read_versions(self) -> list[int]:
         return [private(native(weight), "_version") for weight in self._state.weights]
 
-    def _note(self, variable: Any) -> None:
+    def _note(self, variable: keras.Variable) -> None:
         if id(variable) not in self._before:
-            self._before[id(variable)] = variable, _tensor(variable).detach().clone()
+            tensor = variable.native if isinstance(variable, Foreign) else native(variable)
+            self._before[id(variable)] = variable, tensor.detach().clone()
 
-    def _on_assign(self, original: Callable, variable: Any, value: Any) -> Any:
+    def _on_assign(self, original: Callable, variable: keras.Variable, value: Any) -> Any:
         is_new = self._known is not None and id(variable) not in self._known
         if not self._paused and (is_new or id(variable) in self._weights):
             self._note(variable)
         return original(variable, value)
 
-    def _on_build(self, original: Callable, layer: Any, *args: Any) -> Any:
+    def _on_build(self, original: Callable, layer: keras.Layer, *args: Any) -> Any:
         """What `build` assigns, such as pretrained values, is no work of the batch."""
         with contextlib.nullcontext() if layer.built or self._paused else self.unnoted():
             return original(layer, *args)
 
-    def _on_in_place_op(self, variable: Any) -> None:
+    def _on_in_place_op(self, variable: keras.Variable) -> None:
         if not self._paused and id(variable) not in self._before:
             self._written_in_place.add(id(variable))
             self._note(variable)
-
-
-def _tensor(variable: Any) -> Tensor:
-    return variable.native if isinstance(variable, Foreign) else native(variable)
-
-
-def _put_back(variable: Any, value: Tensor) -> None:
-    if isinstance(variable, Foreign):
-        variable.assign(value)
-    else:
-        with torch.no_grad():
-            native(variable).copy_(value)
 
 
 class _InPlaceOps(torch.overrides.TorchFunctionMode):
