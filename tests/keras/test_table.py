@@ -91,7 +91,7 @@ def is_defined(owner, name):
         return True
     modules = {inspect.getmodule(cls) for cls in getattr(owner, "__mro__", [inspect.unwrap(owner)])}
     sources = (inspect.getsource(m) for m in modules if getattr(m, "__file__", "").endswith(".py"))
-    return any(re.search(rf"\b{name}\b\"?[ ,:]", source) for source in sources)
+    return any(re.search(rf"\b{name}\b\"?[ ,:(]", source) for source in sources)
 
 
 def test_a_name_that_has_moved_gives_one_clear_error(monkeypatch):
