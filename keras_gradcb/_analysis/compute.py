@@ -71,7 +71,7 @@ class _OutputProbe(Probe):
 
     @functools.cached_property
     def _anchor(self) -> keras.Variable | None:
-        # Not before the step, when the model may be unbuilt.
+        # Found only once the step runs, since the model may be unbuilt until then.
         return anchor_among(self._model.trainable_weights)
 
     def read_value(self, port: Port, value: np.ndarray) -> np.ndarray:

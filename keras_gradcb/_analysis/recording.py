@@ -121,7 +121,7 @@ def anchor_among(weights: Sequence[keras.Variable]) -> keras.Variable | None:
 
 
 def depend_on(tensor: Any, variable: keras.Variable | None) -> Any:
-    """The same values, now on the way from `variable` to the loss, so a gradient comes back."""
+    """Adds a zero that depends on `variable`, so that autodiff takes the tensor's gradient."""
     if variable is None:
         return tensor
     element = ops.cast(ops.ravel(variable)[0], tensor.dtype)

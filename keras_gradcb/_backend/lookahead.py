@@ -44,10 +44,10 @@ def may_change_data(callback: Any) -> bool:
     is_list = isinstance(callback, keras.callbacks.CallbackList)
     if is_list and any(map(may_change_data, callback.callbacks)):
         return True
-    # Keras itself runs the end hooks of such a callback beside the reading of data.
+    # Keras runs an `async_safe` callback's end hooks in a thread, so no data can wait for them.
     ends = () if getattr(callback, "async_safe", False) else _END_HOOKS
     names = *_BEGIN_HOOKS, *_GRADIENT_HOOKS, *ends
-    # In every base class, since our hooks pass the call on to a second one.
+    # Look in every base class, since our hooks pass each call on to a second base's.
     owners = map(vars, [callback, *type(callback).__mro__])
     hooks = [attributes[name] for attributes in owners for name in names if name in attributes]
     modules = (getattr(hook, "__module__", None) or "" for hook in hooks)

@@ -36,7 +36,7 @@ class Runner(Protocol):
 
     step: InstrumentedStep
     is_eager: bool = True
-    calls_train_function: bool = False  # The model's own. Otherwise one is made from `train_step`.
+    calls_train_function: bool = False  # If not, it makes its own from `train_step`.
 
     def open(self, *args: Any) -> Execution:
         return Execution(*args)

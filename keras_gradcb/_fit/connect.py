@@ -38,7 +38,8 @@ def _passing_on(cls: Any, name: str) -> Callable[..., Any]:
 
 
 def _connected(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    # The step is set up as late as possible, and all else as early as possible.
+    # One callback runs the fit's `Hook`, so that happens once. The last one arms the step, after
+    # the others have had their say. The first does the rest, so that all of them see the outcome.
     position, built_in = -1 if name == "on_train_batch_begin" else 0, f"_gradcb_{name}"
 
     @functools.wraps(method, updated=())

@@ -104,7 +104,7 @@ class Dispatcher:
         return demand
 
     def copy_weights(self) -> None:
-        """Under accumulation, only a step's first batch finds no copy yet."""
+        """Copies once a step, also if that takes several batches."""
         if self._weights is None:
             backend().sync(self._model)
             self._weights = {id(v): backend().copy(v) for v in self._model.trainable_weights}

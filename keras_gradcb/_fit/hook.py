@@ -50,8 +50,7 @@ class Hook:
         self._armed_batch: int | None = None
         self._is_first_step = True
         self._norms: dict[int, float | None] = {}  # By batch, until its end hook has run.
-        # Read from the `fit` itself: a list that the user made may have no `params`, or lie
-        # inside another.
+        # Not from `params`: a `CallbackList` that the user made may have none, or be nested.
         callbacks, epochs = internals.running_fit(model)
         self._epochs = (lambda: None) if epochs is None else weakref.ref(epochs)
         is_free = backend().is_stateless and epochs is not None
@@ -73,7 +72,8 @@ class Hook:
         stand_ins.arm(model, self._train, self._arm_again)
 
     def on_train_batch_end(self, batch: int, logs: dict | None = None) -> None:
-        # Keras may run this in another thread, after later steps. It names a group's last batch.
+        # Keras may run this in another thread, after later steps, so each norm waits by its batch.
+        # Under `steps_per_execution` it numbers this hook by the group's last batch.
         first = batch - batch % self._model.steps_per_execution
         norm = self._norms.pop(first, self.dispatcher.latest_norm)
         if logs is not None and norm is not None:
@@ -202,7 +202,7 @@ class Hook:
         if demand.on_weights:
             self._runner.create_variables(batch, settings)
             self.dispatcher.copy_weights()
-        # The first step's number may be corrected once it has shown how many updates it makes.
+        # The first step may yet get another number, and so turn out to be one that was asked for.
         keeps = demand.gradients or (self._is_first_step and demand.plan.keeps_gradients)
         with DeferredInterrupt():
             self._unseen.before_step(execution)

@@ -8,7 +8,7 @@ from keras_gradcb._fit.stand_ins import StandIn
 
 
 class FitLogs:
-    """A metric that has seen no batch reads 0, which a callback would take for a perfect loss."""
+    """Keeps an empty metric's 0 out of the logs, where it would look like a perfect loss."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -18,7 +18,7 @@ class FitLogs:
         self._stand_in: StandIn | None = None
 
     def note(self, logs: Any, last_is_bad: bool, any_is_good: bool) -> None:
-        """Takes the logs of the last of some batches."""
+        """Takes the logs after one batch, or after the last of a compiled loop."""
         self._kept_in_epoch |= any_is_good
         if last_is_bad and isinstance(logs, dict):
             self._bad = logs
@@ -54,7 +54,7 @@ class FitLogs:
         return {key: current.get(key, math.nan) for key in self._bad}
 
     def _replace_epoch_logs(self, returned: Any, replacement: dict[str, float]) -> None:
-        """Acts where `fit` makes them, so that every callback gets them, whatever its place."""
+        """Replaces the epoch's logs where `fit` makes them, before any callback sees them."""
 
         def epoch_logs(logs: Any) -> Any:
             if logs is returned:

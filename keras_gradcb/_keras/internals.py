@@ -128,7 +128,8 @@ def has_unbuilt_metrics(model: keras.Model) -> bool:
 def spare_loss(model: keras.Model) -> dict[str, Any]:
     """Attributes for `shadowed` under which the model's compiled loss stays unbuilt, if it is.
 
-    `fit` reads an extra batch to build the loss, which draws random numbers. It still must.
+    `fit` reads an extra batch if the loss is unbuilt, and that shifts its shuffling. So a dry run
+    that built the loss would change the next `fit`.
     """
     loss = private(model, "_compile_loss")
     if loss is None or loss.built:
@@ -143,7 +144,7 @@ def data_adapter(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Iterato
     make = imported("get_data_adapter")
     adapter = make(x, y, sample_weight=sample_weight, batch_size=batch_size, shuffle=False)
     with contextlib.ExitStack() as stack:
-        # Not the adapter's epoch hooks: those would let a `PyDataset` reshuffle itself.
+        # Started by hand: the adapter's epoch hooks would also let a `PyDataset` reshuffle itself.
         if workers := private(adapter, "enqueuer", None):
             # Newer versions take the epoch.
             workers.start(*[0] * len(inspect.signature(workers.start).parameters))

@@ -37,7 +37,7 @@ def _wrapped(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
         return [optimizer.inner_optimizer]
     if isinstance(optimizer, _MULTI_OPTIMIZER):
         return list(optimizer.optimizers)
-    # Without an `apply` of its own, a wrapper can only borrow another's update rule.
+    # An optimizer that holds others can hand gradients on only if it overrides `apply`.
     return optimizers_of(optimizer) if _overrides(optimizer, "apply") else []
 
 
@@ -78,7 +78,7 @@ def innermost(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
 
 
 def squares_in(optimizer: keras.Optimizer) -> Literal["norm", "elements"] | None:
-    """What of a gradient gets squared in the weight's own type, if anything."""
+    """Whether it squares a gradient's elements, or sums them to a norm, in the weight's type."""
     inner_optimizers = innermost(optimizer)
     if any(inner.global_clipnorm for inner in inner_optimizers):
         return "norm"

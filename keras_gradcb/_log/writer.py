@@ -25,7 +25,7 @@ class EventLog:
         self._timer: threading.Timer | None = None
 
     def write(self, step: int, values: dict[str, Value]) -> None:
-        """Takes over the dict."""
+        """Queues the values. The caller must not use the dict again."""
         with self._queueing:
             if self._pending and self._pending[-1][1] == step:
                 self._pending[-1][2].update(values)
@@ -36,7 +36,7 @@ class EventLog:
 
     def flush(self) -> None:
         """Writes all that is pending, and leaves no file or thread open."""
-        with self._writing:  # A timer that has begun to write may start another.
+        with self._writing:  # Lets a running timer finish first, as it may start another.
             timer = self._timer
             self._write(hurry=True)
         if timer is not None:

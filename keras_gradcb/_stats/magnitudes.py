@@ -42,7 +42,7 @@ class Magnitudes:
         rank = (below[-1] - 1) * percent / 100
         index = int(np.searchsorted(below, rank, side="right"))
         tail = self._variances[index:] if percent > 50 else self._variances[: index + 1]
-        # The sample may have missed the tail altogether, which counts as one value would.
+        # The sample may have missed the tail altogether, so allow for one sampled value more.
         missed = (self._variances.sum() / below[-1]) ** 2
         error = _STANDARD_ERRORS * math.sqrt(tail.sum() + missed)
         return self._at(below, rank), self._at(below, rank - error), self._at(below, rank + error)

@@ -28,7 +28,7 @@ class _Accumulator:
     def __init__(self, shapes: list[tuple[int, ...]]) -> None:
         self._sizes = [math.prod(shape) for shape in shapes]
         self.size = sum(self._sizes)
-        # Not a stride, which could fall in step with a kernel's columns.
+        # Random positions, since a stride could hit the same column of a kernel each time.
         self._random = np.random.default_rng(0)
         positions = [self._sample_positions(size) for size in self._sizes]
         self._positions = [keras.ops.convert_to_tensor(p, "int32") for p in positions]
@@ -91,7 +91,7 @@ class Totals:
         self._weighted_sums: dict[str, np.ndarray] = {}
         # A step may reach different variables from batch to batch.
         self._accumulators: dict[tuple[str, ...], _Accumulator] = {}
-        # The batches on the device are alike, so their sum also gives their weighted sum.
+        # The batches summed on the device are equally large, so one factor weights their sum.
         self._names: tuple[str, ...] = ()
         self._rows = 0
         self._batches = 0

@@ -48,7 +48,7 @@ class Verdict:
         return [times(g, factors[i]) if i in factors else g for i, g in enumerate(gradients)]
 
     def at_its_rate(self) -> contextlib.AbstractContextManager:
-        """Encloses the call."""
+        """A context for the call, in which the learning rate is scaled."""
         if not self.rate_factors:
             return contextlib.nullcontext()
         return optimizers.scaled_rate(self.optimizer, math.prod(self.rate_factors))
@@ -187,7 +187,7 @@ class Examination:
             if not isinstance(rule, NumberRule):
                 decisions.append(rule.decide(update, None))
             elif site.returned and self.sites:
-                decisions.append(Decision())  # The optimizers' own gradients have been judged.
+                decisions.append(Decision())  # Limits have acted on the optimizers' gradients.
             else:
                 column = slice(None) if rule.function else self._names.column_of(site.optimizer)
                 decisions.append(rule.decide(update, self._settings[index, column]))
@@ -218,7 +218,7 @@ class Examination:
         return bad
 
     def _with_earlier(self, flags: list[Flag]) -> list[Flag]:
-        """For each rule that takes back: its flag, or its objection earlier in the step."""
+        """Whether each rule that takes back withholds: now, for the forward pass, or earlier."""
         rows = [row for holder in self._holders if (row := holder.read()) is not None]
         return [
             _any([flag, rule.rejects(self._forward.bad), *(_has_bit(row[BAD], i) for row in rows)])

@@ -27,7 +27,7 @@ or return them, unscaled and in the order of `trainable_weights`:
     return {"loss": loss, "gradients": gradients}"""
 
 # What leaves the compiled step: its "logs", "row" and "gradients", under a key that names the
-# row's format. Traces may differ in that, and a key is all that a trace can return as text.
+# row's format. Traces may differ in that, and can return a Python string only as a key.
 Packed: TypeAlias = dict[str, dict[str, Any]]
 
 
@@ -77,8 +77,8 @@ class InstrumentedStep:
             return train_step()
 
     def read_call(self, *args: Any, **kwargs: Any) -> optimizers.ApplyCall:
-        """Takes what a handler of `apply` gets. The optimizer's variables exist afterwards, since
-        they cannot be created inside a `cond`."""
+        """Reads an intercepted `apply`, and builds its optimizer, which cannot be done later
+        inside a `cond`."""
         call = optimizers.read_apply(*args, **kwargs)
         if not (call.is_void() or self.plan.is_dry):
             optimizers.build(call.optimizer, call.variables)
@@ -153,7 +153,7 @@ class InstrumentedStep:
         return outputs
 
     def unpack_rows(self, last: Packed, rows: Iterable[list[float]]) -> list[StepOutputs]:
-        """The batches of a compiled loop, which ends at a withheld one and keeps only its logs."""
+        """The batches of a compiled loop, which ends at a withheld one. Only the last has logs."""
         outputs = []
         for row in rows:
             outputs.append(self._formats[next(iter(last))].read(row, ()))

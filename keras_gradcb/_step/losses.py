@@ -31,7 +31,7 @@ class LossNotes:
 
     def note_objective(self, value: Any, about_to_scale: bool = False) -> None:
         """Notes a value that is being differentiated."""
-        # Once a loss is scaled, its overflow is the scaler's business.
+        # A scaled loss is not noted: it may overflow, and the loss scaler answers that.
         if about_to_scale or not self._scaled:
             scope = self._ops.scope()
             self._objectives += [(scope, tensor) for tensor in keras.tree.flatten(value)]
@@ -58,13 +58,13 @@ class LossNotes:
         return None
 
     def note_logged_losses(self, logs: Any) -> None:
-        """Where nothing tells what was differentiated, as on JAX, goes by names like `d_loss`."""
+        """If no objective was seen, as on JAX, takes logged values named like `d_loss` for them."""
         if isinstance(logs, dict) and "loss" not in logs and not self.objectives():
             keys = [k for k in logs if "loss" in str(k).lower() and keras.ops.is_tensor(logs[k])]
             self._objectives += [(self._scope, self.own_loss(logs, key)) for key in keys]
 
     def _shows_all_means_elsewhere(self, logs: dict) -> bool:
-        """Whether each running mean is logged under some other key, so that this is none."""
+        """Whether every running mean is logged as itself, so no other logged value is one."""
         shown = {id(value) for value in logs.values()}
         elsewhere = {tracker for tracker, result in self._results if id(result) in shown}
         return all(t in elsewhere for t in [*self._updates, *(t for t, _ in self._results)])

@@ -36,7 +36,7 @@ class Decision(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    name: ClassVar[str]  # That of its field in `GradientRequest`.
+    name: ClassVar[str]  # The field of `GradientRequest` that asks for it.
     takes_back: ClassVar[bool] = False  # Whether a withheld step's other writes are undone too.
     needs_optimizer: ClassVar[bool] = False
 

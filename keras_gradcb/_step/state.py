@@ -11,7 +11,7 @@ from keras_gradcb._step.records import Foreign
 
 
 class ModelState:
-    """A model's variables as they are now, by what a step does to them."""
+    """A model's variables, grouped by how a step changes them."""
 
     def __init__(self, ops: Ops, model: keras.Model) -> None:
         self._ops, self._model = ops, model
@@ -62,7 +62,7 @@ class ModelState:
 
     @functools.cached_property
     def optimizer_variables(self) -> list[keras.Variable]:
-        """Like `weights`: a step may set a learning rate itself."""
+        """Saved only when a step writes one itself, such as a learning rate."""
         return _distinct(v for o in optimizers.optimizers_of(self._model) for v in o.variables)
 
     @property

@@ -118,7 +118,7 @@ class _Search:
         return self.bad_labels() or self._bad_weights() or found
 
     def _pooled_nan(self) -> Port | None:
-        """A NaN that went on as a huge number: the maximum of only NaN may be the lowest float."""
+        """Finds a NaN that max pooling hid: the maximum of only NaN may be the lowest float."""
         for call in self.heard.calls:
             if any(port.value and port.value.is_lowest for port in call.outputs):
                 inner = [port for child in call.children for port in child.outputs]
@@ -133,7 +133,7 @@ class _Search:
         outputs = [port for port in self._top_outputs() if _bad(port.value)]
         if outputs:
             return self._follow_forward(outputs[-1])
-        op = self._op(self._forward_end(), None)  # One after the last layer spoiled the loss.
+        op = self._op(self._forward_end(), None)  # The loss comes after the last layer.
         for call, added in self.heard.added_losses:
             if damage := self._damage(added.values):
                 inner = [port for child in call.children for port in child.outputs]
@@ -156,7 +156,7 @@ class _Search:
             return found
         before = [p for p in self.heard.ports[: self._order[port]] if p.value]
         op = self._op(before[-1].value.clock if before else 0, port.value.clock)
-        if op is None and maker is not None:  # An op before the last inner layer.
+        if op is None and maker is not None:  # It may precede the layer's inner layers.
             op = self._op(0, port.value.clock)
         return Origin("forward", _path(maker), damage.rows, op, _gave(damage))
 
@@ -214,7 +214,7 @@ class _Search:
         clocks = [p.gradient.clock for p in entered if p.gradient]
         start = max((clock for clock in clocks if end is None or clock < end), default=forward_end)
         if culprit and not any(event.from_finite for event in self._probe.events[start:end]):
-            # The forward pass made it, in the unused branch of a `where`.
+            # No backward op made the NaN. A forward one did, in the unused branch of a `where`.
             ports = [port for port in [*culprit.inputs, *culprit.outputs] if port.value]
             clocks = [port.value.clock for port in ports]
             if clocks and (op := self._op(min(clocks), max(clocks))):
@@ -222,7 +222,7 @@ class _Search:
         return self._op(start, end)
 
     def _op(self, start: int, end: int | None) -> str | None:
-        """Of these events, the one that made NaN from finite numbers, or else the likeliest."""
+        """Of the ops in this span, the one that made NaN from finite numbers, or the likeliest."""
         events = self._probe.events[start:end]
         best = max(events, key=lambda e: (e.from_finite and e.gave_nan, e.gave_nan), default=None)
         if best is not None and not best.from_finite:
@@ -248,7 +248,7 @@ class _Search:
 
     def _bad_weights(self) -> Origin | None:
         owned = [(call, w) for call in self.heard.calls for w in call.own_weights("weights")]
-        # A step that never calls the model itself leaves the model's own weights to the end.
+        # Last come the weights of no recorded call: a step need not call the model itself.
         for call, weight in [*owned, *((None, w) for w in self._model.weights)]:
             damage = find_damage(float_arrays(weight.value), None)
             # A constant that holds -inf is a mask.

@@ -74,7 +74,7 @@ def survey_gradients(
             if verbose:
                 shown = [("gradient_norm", outputs.result.global_norm)] if counted else []
                 bar.update(tally.batches, shown, finalize=False)
-            del outputs  # Or two batches' gradients would be held at once.
+            del outputs  # Frees this batch's gradients before the next are made.
         if verbose:
             bar.target = tally.batches
             bar.update(tally.batches, finalize=True)

@@ -101,7 +101,7 @@ class JaxOps(Ops):
             sync_method(model)()
 
     def copy(self, variable: keras.Variable) -> Tensor:
-        # The next step takes over the variable's own buffer.
+        # A real copy, since the next step is donated the variable's own buffer.
         if jax.process_count() > 1:
             return jnp.copy(variable.value)
         # Unlike `jnp.copy`, this need not be compiled for each shape.
@@ -137,7 +137,7 @@ def _sum_of_squares(gradient: Tensor) -> Tensor:
     squares = jnp.square(gradient)
     wide = gradient.size >= _LARGE_GRADIENT and gradient.shape[-1] >= _LONG_ROW
     if wide and jax.default_backend() == "cpu":
-        # Row by row is faster there than XLA's own square tiles.
+        # On a CPU, summing row by row is faster than XLA's own order, in square tiles.
         squares = jax.lax.optimization_barrier(jnp.sum(squares, axis=-1))
     return jnp.sum(squares)
 

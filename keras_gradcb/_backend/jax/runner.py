@@ -25,7 +25,7 @@ _STATE_KEYS = [f"{key}_variables" for key in ("trainable", "non_trainable", "opt
 class JaxRunner(Runner):
     def __init__(self, step: InstrumentedStep) -> None:
         self.step, self.is_eager, model = step, not step.is_compiled, step.model
-        # Until a step has run, the attribute that we assign exists only in Keras' code.
+        # We assign `_jax_state`. It may not exist yet, so look for it in the code that reads it.
         if "_jax_state" not in sync_method(model).__code__.co_names:
             raise moved("_jax_state")
         body = compiled_body(step)
@@ -148,8 +148,8 @@ class JaxExecution(Execution):
     def result(self, logs: Any) -> Any:
         if self._lookahead is None:
             return logs, self._state
-        # `fit` searches lists for layers, array by array, while the device waits. Only we get
-        # these back: with a lookahead there is no user code that could replace the step.
+        # `fit` stores the state on the model, which searches each list for layers while the device
+        # waits. It skips a `UserList`, and while we read ahead, no other code needs real lists.
         return logs, tuple(map(collections.UserList, self._state))
 
 

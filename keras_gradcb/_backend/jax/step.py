@@ -14,7 +14,7 @@ import keras
 from keras_gradcb._keras import optimizers
 from keras_gradcb._step import Flag, Holder, InstrumentedStep, ModelState, Tensor, WrittenState
 
-# Its value is part of the key under which JAX caches traces.
+# JAX's cache of traces is keyed by this too, so a new value forces new traces.
 _trace_token = jax.make_user_context(default_value=None)
 
 
@@ -38,7 +38,7 @@ class _Update:
 
 
 def _left_to_optimizers(before: Any, updates: list[_Update]) -> Callable[[Tensor, Tensor], bool]:
-    """Tells whether nothing but guarded updates has led from a value in `before` to a new one."""
+    """Gives a test of whether a new value is the old one, or only optimizers changed it."""
     origins = {id(value): value for value in jax.tree.leaves(before)}
     for update in updates:
         pairs = zip(jax.tree.leaves(update.inputs), jax.tree.leaves(update.results), strict=True)
@@ -96,7 +96,7 @@ class JaxStep:
         return _trace_token(object()) if self._step.ops.is_tracing() else jax.disable_jit()
 
     def _take_back(self, bad: Flag, after: Any) -> Any:
-        """The state, with a bad step taken out.
+        """The state to return: `after`, or if the step is bad, the state without its changes.
 
         The loss and the new statistics are only known now. Selecting between old and new weights
         would copy them all, so the last update is issued again with the full verdict, and the

@@ -17,7 +17,7 @@ from keras_gradcb._backend.taps import OpListener, TapListener
 
 
 class _Tap:
-    """One tap, and how often it was differentiated: the last time is toward the weights."""
+    """A step may differentiate a tap several times. We report the last, which is the training's."""
 
     def __init__(self, listener: TapListener) -> None:
         self.listener = listener

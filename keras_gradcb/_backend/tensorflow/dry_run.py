@@ -55,11 +55,11 @@ def _build(step: InstrumentedStep, batch: Batch) -> None:
     model = step.model
 
     def symbolically() -> None:
-        # Whatever is wrong, the step will say it as a plain `fit` would.
+        # An error here comes again in the step, worded as in a plain `fit`.
         with contextlib.suppress(Exception):
             internals.build_symbolically(model, batch)
 
-    # A custom step may never call the model itself. Keras warns if we do, and that fails.
+    # A model with a custom step may not be callable. Keras would warn if we tried to build it.
     is_callable = model.built or not step.is_custom
     if is_callable:
         symbolically()
@@ -84,7 +84,7 @@ def _outside_strategy() -> Iterator[None]:
 
 
 def _xla_noise() -> patches.Handlers:
-    """From the same seed XLA draws other numbers, so an eager replay has it draw the masks."""
+    """XLA draws other numbers from a seed than eager ops. A replay needs the masks of XLA."""
 
     def call(original: Callable, layer: Any, inputs: Tensor, training: bool = False) -> Tensor:
         if not (training and tf.executing_eagerly()):

@@ -16,7 +16,7 @@ from keras_gradcb._step.row import STEP_BAD
 
 
 def without_optionals(batch: Batch) -> Any:
-    """`tf.data` stands in an `Optional` for each `None`."""
+    """Puts back the `None`s that `tf.data` has replaced with an `Optional`."""
     optional = tf.experimental.Optional
     return keras.tree.map_structure(lambda x: None if isinstance(x, optional) else x, batch)
 
@@ -67,7 +67,7 @@ class TensorFlowRunner(Runner):
 
     def create_variables(self, batch: Batch, settings: Settings) -> None:
         if not (self.is_eager or internals.is_built(self.step.model)):
-            # This trace is the one that runs.
+            # Tracing builds the model, and the step then reuses this trace.
             self._traced.trace(without_optionals(batch), _as_tensor(settings))
 
     def first_value(self, variable: keras.Variable) -> Tensor | None:
@@ -78,13 +78,13 @@ class TensorFlowRunner(Runner):
         model, self._needs_preparing = self.step.model, False
         if not model.trainable_weights or not internals.is_built(model):
             return
-        # In a trace that never runs, as in a plain `fit`, which drops what `build` assigns.
+        # Build in a trace that never runs. A plain `fit` does, and so loses what `build` assigns.
         tf.function(
             lambda: optimizers.build(model.optimizer, model.trainable_weights), autograph=False
         ).get_concrete_function()
         dense = all(leaf is None or isinstance(leaf, tf.Tensor) for leaf in tf.nest.flatten(batch))
         if dense and internals.has_unbuilt_metrics(model):
-            # Whatever is wrong, the trace will say it as a plain `fit` would.
+            # An error here comes again in the trace, worded as in a plain `fit`.
             with contextlib.suppress(Exception):
                 internals.build_symbolically(model, batch)
 

@@ -122,7 +122,7 @@ class OwnWrites:
 
     def handlers(self) -> patches.Handlers:
         writers = dict.fromkeys(_writing_methods(), self._on_write)
-        # What `build` assigns, such as pretrained values, is no work of the batch.
+        # What `build` assigns, such as pretrained values, must not be taken back with the batch.
         return {**writers, (keras.Layer, "_maybe_build"): self.unnoted}
 
     def unnoted(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -27,9 +27,9 @@ def _replicas() -> int:
 
 
 def _merges() -> bool:
-    """Whether an optimizer leaves its replica's thread, which it cannot do inside a `cond`.
+    """Whether optimizers use `merge_call`, which cannot run inside a replica's own `cond`.
 
-    It does so even on a single device.
+    Under these strategies they do so even on a single device.
     """
     return _replicas() > 1 or isinstance(tf.distribute.get_strategy(), _THREADED)
 
@@ -75,7 +75,7 @@ class TensorFlowStep:
         """Negates the gradients as they leave the step, and again on the host.
 
         XLA rounds the update differently once a gradient is itself an output. Handing out its
-        negative keeps training bit-identical. Behind a `cond`, or with no update, that is moot.
+        negative keeps training bit-identical. A guard's `cond` changes the rounding anyway.
         """
         plan = self._step.plan
         if self._step.model.jit_compile and not (plan.takes_back or plan.is_dry):
@@ -170,7 +170,7 @@ def _apply_on_replicas(verdict: Verdict, replicas: list[tuple[ApplyCall, list[Te
 
 
 def _acts_on_shares(optimizer: Any) -> bool:
-    """Keras clips and unscales before it sums. Then a sum cannot stand in for the shares."""
+    """Whether it needs each replica's own gradients: Keras clips and unscales before it sums."""
     if optimizers.clips(optimizer) or not optimizers.is_from_keras(optimizer):
         return True
     scale = 1.0 if optimizers.is_dynamic_scaler(optimizer) else optimizers.loss_scale(optimizer)
@@ -178,7 +178,7 @@ def _acts_on_shares(optimizer: Any) -> bool:
 
 
 def _run_if(condition: Any, action: Callable[[], Any]) -> Any:
-    """Returns the action's result, unless the condition is known only as the graph runs."""
+    """Runs the action if the condition holds. In a graph, its result is dropped."""
 
     def act() -> None:
         action()

@@ -47,7 +47,7 @@ def make_dry_run(
 
 
 def _build(step: InstrumentedStep, batch: Batch) -> None:
-    """To find shapes Keras may run a wrapped module for real, and `fit` is going to do so again."""
+    """Builds the model, and undoes what a wrapped module writes when Keras runs it for shapes."""
     state = ModelState(step.ops, step.model)
     snapshot = Snapshot(step, set(), is_first=True)
     with contextlib.ExitStack() as stack:

@@ -14,7 +14,7 @@ from keras_gradcb._step import Batch, InstrumentedStep, StepOutputs
 
 @functools.cache
 def _separate_inductor(custom_step: bool) -> Callable:
-    """Dynamo does not notice a replaced method, but keeps each compiler's code apart."""
+    """Inductor under a new identity, so that Dynamo reuses no code compiled without our patches."""
     return lambda graph, inputs: imported("lookup_backend")("inductor")(graph, inputs)
 
 

@@ -89,7 +89,7 @@ class Snapshot:
         is_built = all(layer.built for layer in state.layers)
         self._known = None if is_built else set(map(id, state.everything))
         self._watches_ops = is_first and (step.plan.is_dry or not self._watching_changes_kernels())
-        # Patching so busy a class slows a small step, and Keras' own step assigns no weight.
+        # Patching `assign` slows a small step, and Keras' own step assigns no weight.
         self._watches_assign = (step.is_custom or not is_built) and not self._is_compiled
         # Where ops cannot be watched, the first run compares values instead.
         self._suspects = self._likely_written() if is_first and not self._watches_ops else []
@@ -111,7 +111,7 @@ class Snapshot:
 
     @contextlib.contextmanager
     def unnoted(self) -> Iterator[None]:
-        """Encloses an optimizer's update."""
+        """Encloses writes that need no copy, such as an optimizer's, which is withheld instead."""
         self.find_missed()
         self._paused = True
         try:
@@ -180,7 +180,7 @@ class Snapshot:
         return original(variable, value)
 
     def _on_build(self, original: Callable, layer: keras.Layer, *args: Any) -> Any:
-        """What `build` assigns, such as pretrained values, is no work of the batch."""
+        """What `build` assigns, such as pretrained values, must not be taken back with the batch."""
         with contextlib.nullcontext() if layer.built or self._paused else self.unnoted():
             return original(layer, *args)
 

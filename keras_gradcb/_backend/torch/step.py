@@ -37,7 +37,7 @@ class TorchStep:
             if plan.is_dry or bad:
                 snapshot.restore()
         self._is_first = False
-        # Not every step clears all of these before its next backward pass.
+        # A custom step may not clear every `.grad`, and the next would add to a NaN in it.
         for variable in step.model.trainable_weights if bad else ():
             variable.value.grad = None
         return step.unpack(packed, keeps_gradients, [variable.path for variable in missed])
@@ -66,7 +66,7 @@ class TorchStep:
         if call.is_void():
             return call.make(gradients)
         with torch.no_grad(), np.errstate(all="ignore"):
-            # The user's own code may go on to clear or scale them in place.
+            # A user's step or optimizer may go on to change the gradients in place.
             is_safe = not self._step.is_custom and optimizers.is_from_keras(call.optimizer)
             if keeps_gradients and not is_safe:
                 measured = exam.ops.detached(gradients)

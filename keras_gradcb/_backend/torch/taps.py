@@ -62,7 +62,7 @@ class _OpWatcher(imported("TorchDispatchMode")):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         outputs = func(*args, **(kwargs or {}))
-        # Fresh memory holds anything, and a view computes nothing.
+        # Uninitialized memory may look like NaN, and a view computes nothing.
         if "empty" in func.__name__ or func.is_view:
             return outputs
         bad = [tensor for tensor in _floats(outputs) if not tensor.isfinite().all()]
