@@ -180,7 +180,7 @@ class Snapshot:
         return original(variable, value)
 
     def _on_build(self, original: Callable, layer: keras.Layer, *args: Any) -> Any:
-        """What `build` assigns, such as pretrained values, must not be taken back with the batch."""
+        """What `build` assigns, such as pretrained values, must not be taken back."""
         with contextlib.nullcontext() if layer.built or self._paused else self.unnoted():
             return original(layer, *args)
 
