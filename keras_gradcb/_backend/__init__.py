@@ -1,10 +1,11 @@
 """What differs between the frameworks. Each has a folder with the same modules:
 
 | `ops` | `OPS`, its `Ops` |
-| `step` | Runs an `InstrumentedStep`, and carries out its verdicts |
+| `step` | For the next two: runs an `InstrumentedStep`, and carries out each `Verdict` |
 | `runner` | `make_runner(step)`, which gives a `Runner` |
-| `dry_run` | `batches(adapter)`, and `make_dry_run(step, batch, training, compiled)` |
-| `taps` | What `taps.Taps` lists |
+| `dry_run` | `batches(adapter)`, as `train_step` gets them. `make_dry_run(step, batch, training,
+  compiled)` builds the model, and gives a function from a batch and settings to `StepOutputs`. |
+| `taps` | What the docstring of `taps.py` lists |
 """
 
 import functools

@@ -25,7 +25,7 @@ _GUARD = Guard()
 class GradientRequest:
     """What `GradientCallback.gradient_request` asks of one step.
 
-    The last three act inside the compiled step, on each optimizer's global norm. Each is a number,
+    Limits and factors act inside the compiled step, by each optimizer's norm. Each is a number,
     a dict from optimizer name to number, or a function that makes the number from the norm with
     `keras.ops`. Bind what changes to its keywords with `functools.partial`.
 
@@ -96,6 +96,7 @@ class Demand(NamedTuple):
         if not self.numbers:
             return None
         table = np.zeros((len(self.numbers), SETTINGS_COLUMNS), np.float32)
+        # The number rules come first, and the guard after them has no row.
         for row, rule, value in zip(table, self.plan.rules, self.numbers, strict=False):
             if isinstance(value, list):
                 row[: len(value)] = value

@@ -31,6 +31,8 @@ class Holder:
 
 
 class Ops(Protocol):
+    """A method without a body is required."""
+
     # The NumPy-like namespace for the small vectors that `gather` and `join` return.
     xp: ModuleType = keras.ops
     # Whether state is passed around as values. Then the host is also free while a step runs.
@@ -112,7 +114,7 @@ class Ops(Protocol):
         """A variable's value that later updates leave alone."""
 
     def foreign_state(self, layer: keras.Layer) -> Iterable[Foreign]:
-        """State on a layer that Keras does not know of."""
+        """State on a layer that Keras does not know of, such as a torch module's buffers."""
         return ()
 
     @contextlib.contextmanager

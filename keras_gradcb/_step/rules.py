@@ -22,9 +22,9 @@ class Update(NamedTuple):
     """What is known of one call of an optimizer, before it is made."""
 
     ops: Ops
-    norms: Tensor  # One for each variable. Under accumulation, of the mean so far.
+    norms: Tensor  # One for each variable. Under accumulation, of the sum so far ÷ all steps.
     due_norms: Tensor  # The same, but 0 for a variable that this call does not yet change.
-    has_safe_squares: Callable[[], Flag]  # Whether the optimizer can square the gradients.
+    has_safe_squares: Callable[[], Flag]  # Whether the optimizer's squares will not overflow.
     scaler_answers: Flag  # Whether this is an overflow for which the loss scale will be lowered.
 
 
@@ -38,13 +38,14 @@ class Decision(NamedTuple):
 class Rule:
     name: ClassVar[str]  # The field of `GradientRequest` that asks for it.
     takes_back: ClassVar[bool] = False  # Whether a withheld step's other writes are undone too.
-    needs_optimizer: ClassVar[bool] = False
+    needs_optimizer: ClassVar[bool] = False  # Whether it changes the call, which we must then see.
 
     def decide(self, update: Update, setting: Tensor) -> Decision:
+        """Runs at each `apply`. `setting` holds the numbers that came in for this step."""
         raise NotImplementedError
 
     def rejects(self, forward_is_bad: Flag) -> Flag:
-        """Whether a NaN or Inf in the loss or in written state is reason to withhold."""
+        """Runs at the step's end too: whether NaN or Inf in the loss or state withholds it."""
         return np.False_
 
 
@@ -75,41 +76,43 @@ class NumberRule(Rule):
     function: Callable[..., Tensor] | None = None
     keywords: tuple[str, ...] = ()  # The function's arguments, whose values are the setting.
 
-    def _norm_and_number(self, ops: Ops, norms: Tensor, setting: Tensor) -> tuple[Tensor, Tensor]:
-        norm, tensor = l2_norm(norms, ops.xp), keras.ops.convert_to_tensor
+    def judge(self, update: Update, norm: Tensor, number: Tensor) -> Decision:
+        raise NotImplementedError
+
+    def decide(self, update: Update, setting: Tensor) -> Decision:
+        ops, tensor = update.ops, keras.ops.convert_to_tensor
+        # A withheld batch is judged at once: a spike in the accumulators would fail all later ones.
+        norm = l2_norm(update.norms if self.takes_back else update.due_norms, ops.xp)
         if self.function is not None:
             values = ops.join([norm, setting])
             arguments = {key: tensor(values[1 + i]) for i, key in enumerate(self.keywords)}
-            norm = tensor(norm)  # This may round it, and a function that returns it must not clip.
+            norm = tensor(norm)  # From here on, compare with the rounded norm that it sees.
             setting = self.function(norm, **arguments)
         pair = ops.join([norm, setting])  # Gives both the same type.
-        return pair[0], pair[1]
+        return self.judge(update, pair[0], pair[1])
 
 
 class NormLimit(NumberRule):
     name, takes_back = "max_norm", True
 
-    def decide(self, update: Update, setting: Tensor) -> Decision:
-        # Also a batch that only accumulates: a spike in the sum would fail every later batch.
-        norm, limit = self._norm_and_number(update.ops, update.norms, setting)
-        return Decision(withhold=(limit < math.inf) & ~((norm <= limit) | update.scaler_answers))
+    def judge(self, update: Update, norm: Tensor, number: Tensor) -> Decision:
+        return Decision(withhold=(number < math.inf) & ~((norm <= number) | update.scaler_answers))
 
 
 class Clip(NumberRule):
     name, needs_optimizer = "clip_norm", True
 
-    def decide(self, update: Update, setting: Tensor) -> Decision:
+    def judge(self, update: Update, norm: Tensor, number: Tensor) -> Decision:
         xp = update.ops.xp
-        norm, limit = self._norm_and_number(update.ops, update.due_norms, setting)
-        exceeds = xp.isfinite(norm) & (norm > limit)
-        return Decision(gradient_factor=xp.where(exceeds, limit / norm, xp.ones_like(norm)))
+        exceeds = xp.isfinite(norm) & (norm > number)
+        return Decision(gradient_factor=xp.where(exceeds, number / norm, xp.ones_like(norm)))
 
 
 class RateFactor(NumberRule):
     name, needs_optimizer, neutral = "learning_rate_factor", True, 1.0
 
-    def decide(self, update: Update, setting: Tensor) -> Decision:
-        return Decision(rate_factor=self._norm_and_number(update.ops, update.due_norms, setting)[1])
+    def judge(self, update: Update, norm: Tensor, number: Tensor) -> Decision:
+        return Decision(rate_factor=number)
 
 
 NUMBER_RULES = NormLimit, Clip, RateFactor

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_gradcb._fit.connect import always, connect  # noqa: F401
+from keras_gradcb._fit.connect import always, connect  # noqa: F401 (the built-ins use `always`)
 from keras_gradcb._fit.request import GradientRequest
 from keras_gradcb._fit.run import GradientRun
 from keras_gradcb._keras import internals

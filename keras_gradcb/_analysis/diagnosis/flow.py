@@ -20,8 +20,8 @@ class Node:
     path: str
     operation: keras.Operation
     weights: dict[int, keras.Variable]  # The trainable ones, by `id`.
-    units: int = 0
-    size: int = 0
+    units: int = 0  # Of its first output: features or channels.
+    size: int = 0  # That output's elements, over the whole batch.
     bypassed: bool = False  # The loss took its logits, so its output has no gradient.
     time_gain: float | None = None  # A recurrent layer's gradient at its input over its output.
     takes_inputs: bool = False

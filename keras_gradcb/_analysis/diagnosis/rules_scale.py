@@ -31,7 +31,7 @@ def _signal(node: Node) -> float:
 
 
 def _swell(node: Node) -> float:
-    """The gradient per element, scaled down with small outputs for the same reason."""
+    """The gradient per element, scaled down with small outputs: normalizing those enlarges it."""
     return node.gradient / math.sqrt(max(node.size, 1)) * min(node.rms, 1.0)
 
 

@@ -35,7 +35,8 @@ def one_per_cause(causes: Iterable[Cause]) -> list[Finding]:
         if node is None:
             kept.append((finding, set()))
             continue
-        if victims and walls & (victims[-1].descendants() | {victims[-1]}) - node.descendants():
+        on_the_way = victims and (victims[-1].descendants() | {victims[-1]}) - node.descendants()
+        if on_the_way and walls.intersection(on_the_way):
             continue
         hides = (
             node in path and (other.severity == "problem" or other.kind == finding.kind)
