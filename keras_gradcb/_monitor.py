@@ -1,6 +1,7 @@
 """The callbacks, for a training loop of the user's own."""
 
 import contextlib
+import types
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -80,7 +81,8 @@ class GradientMonitor:
             undo.callback(self._release)
             for callback in self._callbacks:
                 callback.set_model(self._model)
-                callback._gradcb_in_monitor, callback._gradcb_hook = True, None
+                callback._gradcb_in_monitor = True
+                callback._gradcb_hook = types.SimpleNamespace(dispatcher=dispatcher)
                 dispatcher.add(callback)
             self._call("on_train_begin", {})
             undo.pop_all()

@@ -11,7 +11,10 @@ _HOOKS = ["on_train_begin", *(name for name in vars(Hook) if name.startswith("on
 
 
 def always(hook: F) -> F:
-    """Marks a built-in's Keras hook that runs ahead of a subclass's, with or without `super()`."""
+    """Marks a built-in's Keras hook as one to run ahead of any override and any other callback.
+
+    `connect` moves it to the name `_gradcb_<hook>`, where no subclass hides it.
+    """
     vars(hook)["runs_always"] = True
     return hook
 
@@ -41,19 +44,21 @@ def _connected(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     # One callback runs the fit's `Hook`, so that happens once. The last one arms the step, after
     # the others have had their say. The first does the rest, so that all of them see the outcome.
     position, built_in = -1 if name == "on_train_batch_begin" else 0, f"_gradcb_{name}"
+    begins = name == "on_train_begin"
 
     @functools.wraps(method, updated=())
     def hook(self: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(type(self), name) is not hook:  # Reached through `super()`.
             return method(self, *args, **kwargs)
-        if name == "on_train_begin" and not self._gradcb_in_monitor:
+        if begins and not self._gradcb_in_monitor:
             self._gradcb_hook = join(self)
         fit, is_over = self._gradcb_hook, True
+        callbacks = [self] if begins or not fit else fit.dispatcher.callbacks
         try:
-            if fit and hasattr(fit, name) and fit.dispatcher.callbacks[position] is self:
-                getattr(fit, name)(*args, **kwargs)
-            if hasattr(self, built_in):
-                getattr(self, built_in)(*args, **kwargs)
+            if callbacks[position] is self:
+                marked = [getattr(callback, built_in, None) for callback in callbacks]
+                for action in filter(None, [getattr(fit, name, None), *marked]):
+                    action(*args, **kwargs)
             result, is_over = method(self, *args, **kwargs), name == "on_train_end"
             return result
         finally:

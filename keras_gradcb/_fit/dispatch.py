@@ -132,7 +132,8 @@ class Dispatcher:
         for result in (outputs.result for outputs in batches if outputs.result.completes_step):
             self.run.step = result.step
             for callback in self.callbacks:
-                if not hasattr(callback.on_gradients, "does_nothing"):
+                function = getattr(callback.on_gradients, "__func__", None)
+                if function is not getattr(function, "default", False):
                     callback.on_gradients(_report(result, callback.gradient_freq))
         self.run.step = self._step
         if errors:

@@ -19,7 +19,7 @@ from keras_gradcb._keras import internals, optimizers, private
 from keras_gradcb._step import Batch, InstrumentedStep, OptimizerNames, Plan, StepOutputs
 from keras_gradcb._step.state import start_averages
 
-# The hooks that callbacks are still joining, by `id(model)`. The callbacks own their hook.
+# The `Hook` of each fit that is still in `on_train_begin`, by `id(model)`. Its callbacks own it.
 _forming: "weakref.WeakValueDictionary[int, Hook]" = weakref.WeakValueDictionary()
 
 

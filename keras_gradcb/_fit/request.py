@@ -14,7 +14,7 @@ import numpy as np
 from keras_gradcb._step import Batch, OptimizerNames, Plan, Tensor
 from keras_gradcb._step.rules import NUMBER_RULES, Guard, NumberRule, Rule
 from keras_gradcb._step.sites import SETTINGS_COLUMNS
-from keras_gradcb._utils.arguments import rejection
+from keras_gradcb._utils.arguments import flag, rejection
 
 Setting: TypeAlias = float | Mapping[str, float] | Callable[..., Tensor]
 OnWeights: TypeAlias = Callable[[dict[str, Tensor], Mapping[str, keras.Variable]], None]
@@ -51,6 +51,8 @@ class GradientRequest:
     learning_rate_factor: Setting | None = None
 
     def __post_init__(self) -> None:
+        flag("check_finite", self.check_finite)
+        flag("rewind_seeds", self.rewind_seeds)
         for name in "on_batch", "on_weights":
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise TypeError(rejection(name, "a function", value))

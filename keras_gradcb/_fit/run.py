@@ -1,6 +1,6 @@
 """What a callback can do in the run of training that it is part of."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import keras
 
@@ -9,6 +9,7 @@ from keras_gradcb._fit.console import Console
 from keras_gradcb._utils.arguments import rejection
 
 
+@runtime_checkable
 class Log(Protocol):
     def write(self, step: int, values: dict[str, Any]) -> None: ...
 
@@ -19,8 +20,8 @@ class GradientRun:
     """A `fit` or an open `GradientMonitor`, as `GradientCallback.gradient_run` shows it.
 
     Attributes:
-        step: The step that is being reported, or else the last one. It is known from the first
-            batch on.
+        step: The step that is being reported, or else the last one. It is 0 until the first
+            `gradient_request`.
         epoch: The epoch, counted from 0.
         is_first_process: Whether this process is the one that prints and logs.
     """
@@ -42,7 +43,9 @@ class GradientRun:
 
     def add_log(self, log: Log) -> None:
         """Sends what the callbacks log to `log.write(step, {tag: value})` too. `log.flush()`
-        follows when the run ends, also by an exception in the step or in a gradient callback."""
+        follows when the run ends, also by an exception in the step or in our training hooks."""
+        if not isinstance(log, Log):
+            raise TypeError(rejection("log", "an object with `write` and `flush`", log))
         self._logs.all.append(log)
 
     def print(self, text: str) -> None:

@@ -156,7 +156,7 @@ class Examination:
         return verdict
 
     def conclude(self, losses: Sequence[Tensor] | None) -> Flag:
-        """Whether to take the step back. Without `losses`, nothing followed the last `apply`."""
+        """Whether to take the step back. Given `losses`, looks at them and the state once more."""
         if losses is not None or not self.sites:
             self._gather(losses)
         self._flags = self._with_earlier([np.False_] * len(self._plan.takes_back))

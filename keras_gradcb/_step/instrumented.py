@@ -205,7 +205,7 @@ class InstrumentedStep:
 
 
 def without_gradients(packed: Packed) -> Packed:
-    return {key: {**parts, "gradients": []} for key, parts in packed.items()}
+    return {key: {"logs": parts["logs"], "row": parts["row"]} for key, parts in packed.items()}
 
 
 def check_gradients(

@@ -74,14 +74,14 @@ class GradientResult:
         completes_step: False for a batch that only adds to accumulated gradients.
         rows: The batch's size.
         variables: Name to variable, for all that are trainable.
-        gradients: Name to the backend's tensor, if any callback asked for them.
-        given_norms: Optimizer's name to the norm that `clip_norm` acted on, or `None` if it made
-            no update. Unlike `optimizer_norms`, never that of gradients that the step returns.
+        gradients: Name to the backend's tensor. It may be empty unless a callback asked.
+        given_norms: Optimizer's name to the norm of what it was given, or `None` if it had no
+            update due. Unlike `optimizer_norms`, never of gradients that the step returns.
         withheld: `None`, unless a request withheld the batch. Then `.by` names those fields of
             `GradientRequest`, and `.data` is the batch. `.nonfinite` and `.too_large` name the
             variables whose gradient or its square is not finite, `.state` those that the step
             wrote NaN or Inf to, and `.bad_loss` tells of the loss. `.consequence` says in words
-            what could not be taken back, and `.can_replay` whether the weights are as before.
+            what could not be taken back, and `.can_replay` is false after unseen writes.
     """
 
     completes_step: bool

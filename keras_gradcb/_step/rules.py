@@ -87,7 +87,9 @@ class NumberRule(Rule):
             values = ops.join([norm, setting])
             arguments = {key: tensor(values[1 + i]) for i, key in enumerate(self.keywords)}
             norm = tensor(norm)  # From here on, compare with the rounded norm that it sees.
-            setting = self.function(norm, **arguments)
+            if (setting := self.function(norm, **arguments)) is None:
+                raise TypeError(f"The function for `{self.name}` must return a number.")
+            setting = keras.ops.maximum(setting, 0.0)
         pair = ops.join([norm, setting])  # Gives both the same type.
         return self.judge(update, pair[0], pair[1])
 
@@ -96,7 +98,10 @@ class NormLimit(NumberRule):
     name, takes_back = "max_norm", True
 
     def judge(self, update: Update, norm: Tensor, number: Tensor) -> Decision:
-        return Decision(withhold=(number < math.inf) & ~((norm <= number) | update.scaler_answers))
+        # Not `~(norm <= number)`: TensorFlow rewrites that to `>`, which lets NaN through.
+        over = ((norm > number) | ~update.ops.xp.isfinite(norm)) & ~update.scaler_answers
+        # An infinite number means no limit. A function's may only come from an infinite norm.
+        return Decision(withhold=over if self.function else over & (number < math.inf))
 
 
 class Clip(NumberRule):

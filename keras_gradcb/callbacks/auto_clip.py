@@ -60,16 +60,16 @@ class GradientAutoClip(GradientCallback):
         self.percentile = arguments.number("percentile", percentile, maximum=100)
         self.window = arguments.integer("window", window, 1)
         self.warmup = arguments.integer("warmup", warmup, 0)
-        self._reset()
+        self.__reset()
 
-    def _reset(self) -> None:
+    def __reset(self) -> None:
         self.clipped_steps: list[int] = []
         self._windows: dict[str, _Window] = {}
         self._limits: dict[str, float] = {}
 
     @always
     def on_train_begin(self, logs: dict | None = None) -> None:
-        self._reset()
+        self.__reset()
 
     def gradient_request(self, step: int) -> GradientRequest:
         return GradientRequest(clip_norm=self._limits)
@@ -78,7 +78,7 @@ class GradientAutoClip(GradientCallback):
         if not result.completes_step:
             return
         if result.given_norms.keys() - self._windows.keys():
-            # After a `compile` in mid-fit, the new optimizer takes the old one's place in the log.
+            # Drops optimizers that a `compile` has replaced, so that the new one gets the main tag.
             old = self._windows
             self._windows = {n: old.get(n) or _Window(self.window) for n in result.given_norms}
             self._limits = {n: limit for n, limit in self._limits.items() if n in self._windows}

@@ -45,7 +45,8 @@ class GradientCallback(keras.callbacks.Callback):
     gradient_run: GradientRun
     # Defaults for a subclass that never calls `super().__init__()`, and for copies.
     gradient_freq = 0
-    params = _model = _gradcb_hook = None
+    params = _model = None
+    _gradcb_hook: Any = None
     _gradcb_in_monitor = False
 
     def __init__(self, gradient_freq: int = 0, **kwargs: Any) -> None:
@@ -72,7 +73,7 @@ class GradientCallback(keras.callbacks.Callback):
     def on_gradients(self, report: GradientReport) -> None:
         """Called once a step, in order, right after the step."""
 
-    vars(on_gradients)["does_nothing"] = True  # So no report is made for it.
+    vars(on_gradients)["default"] = on_gradients  # No report is made while it is this one.
 
     def set_model(self, model: keras.Model) -> None:
         internals.refuse_keras_2(model)

@@ -38,9 +38,9 @@ class GradientDiagnosis(GradientCallback):
         super().__init__()
         self.epoch_freq = arguments.integer_or("epoch_freq", epoch_freq, "auto", 1)
         self.verbose = arguments.choice("verbose", verbose, (0, 1))
-        self._reset()
+        self.__reset()
 
-    def _reset(self) -> None:
+    def __reset(self) -> None:
         self.diagnosis: Diagnosis | None = None
         self._batch: Batch = None
         self._epochs_done = 0
@@ -52,10 +52,10 @@ class GradientDiagnosis(GradientCallback):
 
     @always
     def on_train_begin(self, logs: dict | None = None) -> None:
-        self._reset()
+        self.__reset()
 
     def gradient_request(self, step: int) -> GradientRequest | None:
-        return GradientRequest(on_batch=self._keep_batch) if self._batch is None else None
+        return GradientRequest(on_batch=self._on_batch) if self._batch is None else None
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         super().on_epoch_end(epoch, logs)
@@ -72,7 +72,7 @@ class GradientDiagnosis(GradientCallback):
         self._batch = None
         super().on_train_end(logs)
 
-    def _keep_batch(self, batch: Batch) -> None:
+    def _on_batch(self, batch: Batch) -> None:
         # The first batch is a full one, and findings then differ only by training.
         self._batch = batch
         self._diagnose("at the start of training")

@@ -33,7 +33,7 @@ class GradientHistory(GradientCallback):
         super().__init__()
         self.update_freq = arguments.integer("update_freq", update_freq, 1)
         self._selection = Selection(variables)
-        self._reset()
+        self.__reset()
 
     @property
     def steps(self) -> np.ndarray:
@@ -79,9 +79,9 @@ class GradientHistory(GradientCallback):
 
     @always
     def on_train_begin(self, logs: dict | None = None) -> None:
-        self._reset()
+        self.__reset()
 
-    def _reset(self) -> None:
+    def __reset(self) -> None:
         self._steps = array.array("q")
         self._global_norms = array.array("d")
         self._norms: dict[str, array.array] = {}

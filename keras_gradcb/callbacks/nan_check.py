@@ -67,9 +67,9 @@ class GradientNaNCheck(GradientCallback):
     def __init__(self, action: str = "raise") -> None:
         super().__init__()
         self.action = arguments.choice("action", action, ("raise", "stop", "skip"))
-        self._reset()
+        self.__reset()
 
-    def _reset(self) -> None:
+    def __reset(self) -> None:
         self.stopped_step: int | None = None
         self.skipped_steps: list[int] = []
         self._skips_in_a_row, self._any_applied = 0, False
@@ -80,7 +80,7 @@ class GradientNaNCheck(GradientCallback):
 
     @always
     def on_train_begin(self, logs: dict | None = None) -> None:
-        self._reset()
+        self.__reset()
 
     def gradient_request(self, step: int) -> GradientRequest:
         return _SKIP if self.action == "skip" else _HALT

@@ -64,45 +64,45 @@ class GradientNormStopping(GradientCallback):
         self.start_from_epoch = arguments.integer("start_from_epoch", start_from_epoch, 0)
         self.relative = arguments.flag("relative", relative)
         self.verbose = arguments.choice("verbose", verbose, (0, 1))
-        self._reset()
+        self.__reset()
 
-    def _reset(self) -> None:
+    def __reset(self) -> None:
         self.stopped_step: int | None = None
-        self._norms, self._losses, self._mean = Trend(), Trend(), MeanGradient()
-        self._streak = self._last_rows = self._most_rows = self._pending_rows = 0
-        self._last_epoch, self._mini_batches = -1, False
+        self._norms, self._losses, self._totals = Trend(), Trend(), MeanGradient()
+        self._streak = self.__last_rows = self.__most_rows = self.__pending_rows = 0
+        self.__last_epoch, self._mini_batches = -1, False
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_mean": MeanGradient()}
+        return super().__getstate__() | {"_totals": MeanGradient()}
 
     @always
     def on_train_begin(self, logs: dict | None = None) -> None:
-        self._reset()
+        self.__reset()
 
     def gradient_request(self, step: int) -> GradientRequest | None:
         return GradientRequest(gradients=self._is_active()) if self.check == "epoch" else None
 
     def on_gradient_result(self, result: GradientResult) -> None:
         # The end of the data cannot always be known, but it shows as a drop from the full size.
-        is_short = not self._pending_rows and result.rows < self._last_rows == self._most_rows
-        self._last_rows, self._most_rows = result.rows, max(result.rows, self._most_rows)
-        self._pending_rows += result.rows * result.applied
+        is_short = not self.__pending_rows and result.rows < self.__last_rows == self.__most_rows
+        self.__last_rows, self.__most_rows = result.rows, max(result.rows, self.__most_rows)
+        self.__pending_rows += result.rows * result.applied
         if not result.completes_step:
             return
-        rows, self._pending_rows = self._pending_rows, 0
-        self._mini_batches |= result.applied and result.epoch == self._last_epoch
-        self._last_epoch = result.epoch
+        rows, self.__pending_rows = self.__pending_rows, 0
+        self._mini_batches |= result.applied and result.epoch == self.__last_epoch
+        self.__last_epoch = result.epoch
         if result.applied and result.loss is not None:
             self._losses.add(result.loss)
         if result.applied and self._is_active():
             if self.check == "epoch":
-                self._mean.add(result.gradients, rows)
+                self._totals.add(result.gradients, rows)
             elif not is_short:
                 self._judge(result.norms.values())
 
     @always
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
-        norms, self._mean = self._mean.norms(), MeanGradient()
+        norms, self._totals = self._totals.norms(), MeanGradient()
         if norms:
             self._judge(norms)
 

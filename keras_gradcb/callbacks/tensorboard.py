@@ -77,7 +77,7 @@ class GradientTensorBoard(GradientCallback):
         self._chosen = Chosen(self._selection)
         self._steps = self._histograms = 0
         self._last_histogram: int | None = None
-        self._last_epoch: int | None = None
+        self.__last_epoch: int | None = None
         self._log: EventLog | None = None
         if self.gradient_run.is_first_process:
             self._log = EventLog(os.fspath(self.log_dir).rstrip("/") + "/gradients")
@@ -85,12 +85,12 @@ class GradientTensorBoard(GradientCallback):
 
     def gradient_request(self, step: int) -> GradientRequest | None:
         if self._is_histogram_step(step):
-            return GradientRequest(gradients=True, on_weights=self._log_weights)
+            return GradientRequest(gradients=True, on_weights=self.__log_weights)
         return _NOT_NOW if self.histogram_freq else None
 
     def on_gradient_result(self, result: GradientResult) -> None:
         values: dict[str, Value] = {}
-        # An overflow that the loss scaler answered is no finding.
+        # An overflow that the loss scaler answered is routine, and is not counted.
         unanswered = result.nonfinite if result.applied else ()
         if nonfinite := result.withheld.nonfinite if result.withheld else unanswered:
             values["gradients/nonfinite"] = len(nonfinite)
@@ -101,7 +101,7 @@ class GradientTensorBoard(GradientCallback):
                 values["gradients/loss_scale"] = result.loss_scale
             chosen = self._chosen.among(result.variables)
             with_histograms = bool(result.gradients) and self._is_histogram_step(result.step)
-            self._steps, self._last_epoch = self._steps + 1, result.epoch
+            self._steps, self.__last_epoch = self._steps + 1, result.epoch
             if with_histograms or result.step % self.update_freq == 0:
                 names = [name for name in chosen if name in result.norms]
                 values.update({f"gradient_norm/{name}": result.norms[name] for name in names})
@@ -116,7 +116,7 @@ class GradientTensorBoard(GradientCallback):
         if self.histogram_steps:
             return step % self.histogram_steps == 0
         epoch = self.gradient_run.epoch
-        first_in_epoch = epoch != self._last_epoch
+        first_in_epoch = epoch != self.__last_epoch
         if isinstance(self.histogram_freq, int):
             return first_in_epoch and self.histogram_freq > 0 and epoch % self.histogram_freq == 0
         if self._last_histogram is None:
@@ -126,7 +126,7 @@ class GradientTensorBoard(GradientCallback):
         due = first_in_epoch and (dense or gap >= self._steps * _AUTO_SPARSE_GAP)
         return due or gap >= _AUTO_LONGEST_GAP
 
-    def _log_weights(self, before: dict[str, Tensor], after: Mapping[str, Tensor]) -> None:
+    def __log_weights(self, before: dict[str, Tensor], after: Mapping[str, Tensor]) -> None:
         if self.gradient_run.step != self._last_histogram:
             return
         values: dict[str, Value] = {}

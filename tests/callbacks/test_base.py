@@ -3,8 +3,10 @@
 import concurrent.futures
 import copy
 import dataclasses
+import functools
 import pickle
 import time
+import unittest.mock
 
 import keras
 import pytest
@@ -60,12 +62,12 @@ def test_both_bases_keep_their_hooks(bases, tmp_path):
 def test_a_built_in_keeps_working_under_overrides_without_super(tmp_path, capsys):
     class Careless:
         def on_train_begin(self, logs=None):
-            self._start = self._run = self._report = None
+            self._start = self._run = self._report = self._reset = self._last_epoch = None
 
         def on_epoch_end(self, epoch, logs=None):
             self.stopped_by_then = getattr(self, "stopped_step", None)
 
-        on_train_end = on_gradients = on_train_begin
+        on_train_end = on_gradients = _reset = on_train_begin
 
     def careless(cls, *args, **kwargs):
         return type("Subclass", (Careless, cls), {})(*args, **kwargs)
@@ -104,3 +106,27 @@ def test_without_a_list_each_batch_logs_its_own_norm(group, monkeypatch):
     assert callback.column("global_norm") == [1, 2, 3, 4]
     assert [norms[key] for key in sorted(norms)] == [1, 2, 3, 4][group - 1 :: group]
     assert history.history["gradient_norm"] == [2.5]
+
+
+def test_a_replaced_on_gradients_is_called():
+    class Wraps(gradcb.GradientCallback):
+        @functools.wraps(gradcb.GradientCallback.on_gradients)
+        def on_gradients(self, report):
+            steps.append(report.step)
+
+    steps, mocked = [], gradcb.GradientCallback()
+    mocked.on_gradients = unittest.mock.Mock()
+    fit(dense_model(), *data(2), Wraps(), mocked)
+    assert (steps, mocked.on_gradients.call_count) == ([1, 2], 2)
+
+
+def test_an_earlier_callback_sees_a_later_built_in_stop():
+    class Looks(gradcb.GradientCallback):
+        def on_epoch_end(self, epoch, logs=None):
+            seen.append(stopping.stopped_step)
+
+    seen, stopping = [], gradcb.GradientNormStopping(1e9, check="epoch")
+    fit(model := dense_model(), *data(2), Looks(), stopping)
+    with gradcb.GradientMonitor(model, [Looks(), stopping]) as monitor:
+        monitor.update([(keras.ops.ones(w.shape), w) for w in model.weights])
+    assert seen == [2, 3]

@@ -124,6 +124,7 @@ def closure(limit):
         ("learning_rate_factor", math.inf, ValueError),
         ("max_norm", "3", TypeError),
         ("max_norm", True, TypeError),
+        ("check_finite", "no", TypeError),
         ("on_batch", True, TypeError),
         ("clip_norm", closure(1), TypeError),
         ("clip_norm", Asks().column, TypeError),
@@ -137,6 +138,10 @@ def test_a_bad_request_is_refused(field, value, error):
         gradcb.GradientRequest(**{field: value})
 
 
+def returns_nothing(norm):
+    pass
+
+
 def test_misuse_in_a_run_is_refused():
     class Wrong(gradcb.GradientCallback):
         def gradient_request(self, step):
@@ -147,6 +152,11 @@ def test_misuse_in_a_run_is_refused():
             return gradcb.GradientRequest(max_norm=lambda norm: 1.0)
 
     model, _, _ = scripted([1.0])
+    with gradcb.GradientMonitor(model, [asks := Asks(max_norm=returns_nothing)]) as monitor:
+        with pytest.raises(TypeError, match="`max_norm` must return a number"):
+            monitor.update([(keras.ops.ones(1), model.weights[0])])
+        with pytest.raises(TypeError, match="with `write` and `flush`"):
+            asks.gradient_run.add_log("logs")
     for callback, message in (Wrong(), "must return a `Gr"), (Forgetful(), "Define the function"):
         with gradcb.GradientMonitor(model, [callback]) as monitor:
             with pytest.raises((TypeError, RuntimeError), match=message):

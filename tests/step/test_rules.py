@@ -111,6 +111,20 @@ def test_a_limit_withholds_nan_but_leaves_an_overflow_to_the_loss_scaler():
     assert (limit.column("loss_scale"), weight(model)) == ([2, 1, 1], [-2])
 
 
+def doubled(norm):
+    return 2 * norm
+
+
+def lowered(norm):
+    return norm - 3
+
+
+def test_a_function_can_neither_let_nan_through_nor_reverse_the_step():
+    model, x, y = scripted([1.0, np.nan, np.inf, 5.0])
+    fit(model, x, y, asks := Asks(max_norm=doubled, clip_norm=lowered), batch_size=1)
+    assert (asks.column("applied"), weight(model)) == ([True, False, False, True], [-2])
+
+
 def test_the_nan_check_acts_beside_a_limit_on_its_own_findings_only():
     x, y = data()
     check, limit = gradcb.GradientNaNCheck("skip"), Asks(max_norm=100)

@@ -140,5 +140,5 @@ class OwnWrites:
 
 @functools.cache
 def _writing_methods() -> list[patches.Patch]:
-    names = [*patched_names("tensorflow.Variable"), "_strided_slice_assign"]
+    names = [*patched_names("tensorflow.Variable"), "_strided_slice_assign"]  # In subclasses only.
     return [patch for name in names for patch in patches.overriders(tf.Variable, name)]
