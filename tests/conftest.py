@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -8,7 +9,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 import keras
 import pytest
 
-if keras.backend.backend() == "tensorflow":
+BACKEND = keras.backend.backend()
+if BACKEND == "tensorflow":
     import tensorflow as tf
 
     cpu = tf.config.list_physical_devices("CPU")[0]
@@ -20,6 +22,15 @@ def fresh_keras():
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(0)
     keras.config.disable_traceback_filtering()
+
+
+@pytest.fixture(autouse=BACKEND == "tensorflow")
+def prompt_collection():
+    """Left to pile up, a test's dead graphs and iterators can stall a later one for a minute."""
+    if not gc.get_freeze_count():
+        gc.freeze()  # The imported modules, which would make each collection slow.
+    yield
+    gc.collect()
 
 
 def find_program(label, *names):

@@ -56,9 +56,11 @@ def _connected(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         callbacks = [self] if begins or not fit else fit.dispatcher.callbacks
         try:
             if callbacks[position] is self:
-                marked = [getattr(callback, built_in, None) for callback in callbacks]
-                for action in filter(None, [getattr(fit, name, None), *marked]):
-                    action(*args, **kwargs)
+                if hasattr(fit, name):
+                    getattr(fit, name)(*args, **kwargs)
+                for callback in callbacks:
+                    if hasattr(callback, built_in):
+                        getattr(callback, built_in)(*args, **kwargs)
             result, is_over = method(self, *args, **kwargs), name == "on_train_end"
             return result
         finally:

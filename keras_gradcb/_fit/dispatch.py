@@ -38,6 +38,7 @@ class Dispatcher:
         self._step = self._batch = 0
         self._first_counts: dict[keras.Optimizer, int] = {}  # Until the first step is numbered.
         self._norm_total, self._applied_steps = 0.0, 0
+        self._asked: tuple[list[GradientRequest], Demand] = [], combine([])
         self._functions: set[Callable | None] = {None}
         self._names_asked: set[str] = set()
         self._names_used: set[str] = set()
@@ -92,7 +93,9 @@ class Dispatcher:
                     f"`{type(callback).__name__}.gradient_request` must return a "
                     f"`GradientRequest` or `None`. Received: {request!r}"
                 )
-        demand = combine(requests)
+        if requests == self._asked[0]:
+            return self._asked[1]
+        self._asked = requests, (demand := combine(requests))
         if demand.numbers:
             self._functions.update(getattr(rule, "function", None) for rule in demand.plan.rules)
             self._names_asked.update(*(v for v in demand.numbers if isinstance(v, Mapping)))

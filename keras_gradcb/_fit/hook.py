@@ -45,6 +45,7 @@ class Hook:
         self.params, self._model = params, model
         self.dispatcher = Dispatcher(model, verbose=(params or {}).get("verbose", 0))
         self._logs, self._unseen = FitLogs(model), UnseenUpdates(model)
+        self._deferred_interrupt = DeferredInterrupt()
         self._keras_function: Any = None
         self._runner: Runner
         self._armed_batch: int | None = None
@@ -139,7 +140,7 @@ class Hook:
             names = next((r.step.optimizer_names for r in cache.values()), OptimizerNames())
             step = InstrumentedStep(backend(), self._model, plan, names)
             cache[plan] = backend_module("runner").make_runner(step)
-        self._runner = cache[plan]
+        self._plan, self._runner = plan, cache[plan]
         self._unseen.follow(self._runner)
 
     def _train(self, *args: Any) -> Any:
@@ -170,7 +171,7 @@ class Hook:
         size = remaining = self._model.steps_per_execution
         while remaining:
             demand, count = self.dispatcher.ask(), 1
-            if demand.plan != self._runner.step.plan:
+            if demand.plan is not self._plan:
                 self._instrument(demand.plan)
             if execution.can_fuse and not demand.needs_host and self._unseen.seen_gradients:
                 while count < remaining and self.dispatcher.ask(ahead=count) == demand:
@@ -178,7 +179,7 @@ class Hook:
             if count == 1:
                 batches = self._run_one(execution, demand)
             else:
-                with DeferredInterrupt():
+                with self._deferred_interrupt:
                     self._unseen.before_step(execution)
                     batches, last_batch = self._runner.run_fused(execution, count)
                     self._deliver(execution, demand, batches, last_batch)
@@ -204,7 +205,7 @@ class Hook:
             self.dispatcher.copy_weights()
         # The first step may yet get another number, and so turn out to be one that was asked for.
         keeps = demand.gradients or (self._is_first_step and demand.plan.keeps_gradients)
-        with DeferredInterrupt():
+        with self._deferred_interrupt:
             self._unseen.before_step(execution)
             batches = [self._runner.run(execution, batch, settings, keeps)]
             self._deliver(execution, demand, batches, batch)

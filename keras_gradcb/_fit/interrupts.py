@@ -13,22 +13,24 @@ class DeferredInterrupt:
     shows, or on JAX a model whose buffers were donated and never replaced.
     """
 
+    def __init__(self) -> None:
+        # Once for all steps: a call to `signal` takes long enough to show in a small one.
+        is_main = threading.current_thread() is threading.main_thread()
+        self._is_possible = is_main and callable(signal.getsignal(signal.SIGINT))
+
     def __enter__(self) -> None:
         self._held = False
-        self._handler: Any = None
-        if threading.current_thread() is threading.main_thread():
-            handler = signal.getsignal(signal.SIGINT)
-            if callable(handler):
-                self._handler = handler
-                signal.signal(signal.SIGINT, self._hold)
+        if self._is_possible:
+            self._handler: Any = signal.signal(signal.SIGINT, self)
 
     def __exit__(self, *error: Any) -> None:
-        if self._handler is not None:
+        if self._is_possible:
             signal.signal(signal.SIGINT, self._handler)
             if self._held:
-                self._handler(signal.SIGINT, None)
+                signal.raise_signal(signal.SIGINT)
 
-    def _hold(self, number: int, frame: FrameType | None) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         self._held = not self._held
         if not self._held:
-            self._handler(number, frame)
+            self.__exit__()
+            signal.raise_signal(number)

@@ -19,6 +19,7 @@ from keras_gradcb._utils.arguments import flag, rejection
 Setting: TypeAlias = float | Mapping[str, float] | Callable[..., Tensor]
 OnWeights: TypeAlias = Callable[[dict[str, Tensor], Mapping[str, keras.Variable]], None]
 _GUARD = Guard()
+_plan = functools.lru_cache(Plan)  # So that telling whether it has changed is a look at identity.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,5 +127,5 @@ def combine(requests: Iterable[GradientRequest]) -> Demand:
                 rule, value = _read(kind, setting)
                 rules.append(rule)
                 values.append(value)
-    plan = Plan((*rules, _GUARD) if guards else tuple(rules), keeps, rewinds)
+    plan = _plan((*rules, _GUARD) if guards else tuple(rules), keeps, rewinds)
     return Demand(plan, gradients, on_batch, on_weights, values)

@@ -26,9 +26,10 @@ def _is_keras_class(cls: type) -> bool:
     return cls.__module__.startswith("keras.src.")
 
 
-def _overrides(optimizer: keras.Optimizer, name: str) -> bool:
-    users = itertools.takewhile(lambda cls: not _is_keras_class(cls), type(optimizer).__mro__)
-    return any(name in vars(cls) for cls in users)
+@functools.lru_cache
+def _overrides(cls: type, name: str) -> bool:
+    users = itertools.takewhile(lambda base: not _is_keras_class(base), cls.__mro__)
+    return any(name in vars(base) for base in users)
 
 
 def _wrapped(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
@@ -38,7 +39,7 @@ def _wrapped(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     if isinstance(optimizer, _MULTI_OPTIMIZER):
         return list(optimizer.optimizers)
     # An optimizer that holds others can hand gradients on only if it overrides `apply`.
-    return optimizers_of(optimizer) if _overrides(optimizer, "apply") else []
+    return optimizers_of(optimizer) if _overrides(optimizer.__class__, "apply") else []
 
 
 def _splits_variables(optimizer: keras.Optimizer) -> bool:
@@ -53,7 +54,7 @@ def is_dynamic_scaler(optimizer: keras.Optimizer) -> bool:
 
 def loss_scale(optimizer: keras.Optimizer) -> Any:
     """The factor that the optimizer will divide its gradients by, or `None`."""
-    if _overrides(optimizer, "scale_loss"):
+    if _overrides(optimizer.__class__, "scale_loss"):
         one = keras.ops.ones((), "float32")
         scale = optimizer.scale_loss(one)
         return None if scale is one else scale

@@ -267,7 +267,7 @@ class Examination:
         )
         bad_loss = ~xp.all(xp.isfinite(objective_taints)) if objectives else np.False_
         # What was not finite before, such as a constant mask, is not this batch's fault.
-        bad_state = xp.isfinite(before) & ~xp.isfinite(after)
+        bad_state = xp.isfinite(before) & ~xp.isfinite(after) if state else before
         bad = _any([xp.any(bad_state), bad_loss]) if state else bad_loss
         loss, variables = sizes[1] if losses else None, [variable for variable, _, _ in state]
         self._forward = _Forward(loss, sizes[0], bad_loss, variables, bad_state, bad)

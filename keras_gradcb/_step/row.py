@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -87,7 +86,7 @@ class RowFormat:
         applied = all(part.header[APPLIED] for part in updates)
         # A batch that an accumulating optimizer never saw leaves its step pending.
         dropped = not applied and any(part.site.accumulated for part in updates)
-        missing = {self._names[id(v)] for part in shown for v in part.site.missing} - norms.keys()
+        missing = {self._names[id(v)] for part in shown for v in part.site.missing}
         result = GradientResult(
             completes_step=bool(norms) and not dropped,
             applied=applied,
@@ -98,7 +97,7 @@ class RowFormat:
             optimizer_norms=optimizer_norms,
             given_norms={name: given_norms.get(name) for name in self._optimizers.names.values()},
             nonfinite=() if math.isfinite(summed_norm) else _nonfinite(norms),
-            missing=self._in_order(missing),
+            missing=self._in_order(missing - norms.keys()) if missing else (),
             loss=row[STEP_LOSS] if self._has_loss else None,
             loss_scale=next((part.header[-1] for part in updates if part.header[-1]), None),
             withheld=self._withheld(row, parts, unrestored) if row[STEP_BAD] else None,
@@ -112,8 +111,9 @@ class RowFormat:
         parts, tensors = [], iter(gradients)
         end = STEP_HEADER + len(self._state)
         for site, names in zip(self._sites, self._site_names, strict=True):
-            lengths = SITE_HEADER + 1, len(site.accumulated), len(names)
-            start, flags, norms, sizes = itertools.accumulate(lengths, initial=end)
+            start, flags = end, end + SITE_HEADER + 1
+            norms = flags + len(site.accumulated)
+            sizes = norms + len(names)
             end = sizes + len(site.narrow)
             kept = dict(zip(names, tensors, strict=False))
             if row[start + CALLS]:
@@ -150,7 +150,7 @@ class RowFormat:
         return result
 
     def _in_order(self, names: set[str]) -> tuple[str, ...]:
-        return tuple(name for name in self._variables if name in names) if names else ()
+        return tuple(name for name in self._variables if name in names)
 
     def _withheld(self, row: list[float], parts: list[_Part], unrestored: Sequence) -> Withheld:
         nonfinite = {name for part in parts for name in _nonfinite(part.norms)}
@@ -198,10 +198,10 @@ _UNSEEN_WRITES = (
 
 
 def _repeats(parts: list[_Part]) -> dict[keras.Optimizer, int]:
-    counts: Counter[keras.Optimizer] = Counter()
+    counts: dict[keras.Optimizer, int] = {}
     for part in parts:
-        if part.site.optimizer is not None and len(part.pending) < len(part.norms):
-            counts[part.site.optimizer] += int(part.header[CALLS])
+        if (optimizer := part.site.optimizer) is not None and len(part.pending) < len(part.norms):
+            counts[optimizer] = counts.get(optimizer, 0) + int(part.header[CALLS])
     return {optimizer: count for optimizer, count in counts.items() if count > 1}
 
 

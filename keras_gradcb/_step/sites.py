@@ -46,7 +46,8 @@ class Site:
 
     def has_safe_squares(self, ops: Ops, norms: Tensor, narrow_sizes: Tensor) -> Flag:
         xp = ops.xp
-        safe = xp.all(norms <= ops.times(xp.ones_like(norms), self._largest_norms))
+        largest = self._largest_norms  # As a tensor of the norms' type, unless those are NumPy's.
+        safe = xp.all(norms <= (largest if xp is np else ops.times(xp.ones_like(norms), largest)))
         return safe & xp.all(narrow_sizes <= _ROOTS[16]) if self.narrow else safe
 
     def too_large(self, norms: Sequence[float], narrow_sizes: Sequence[float]) -> list[int]:

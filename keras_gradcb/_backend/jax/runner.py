@@ -105,7 +105,7 @@ class JaxExecution(Execution):
         reads_ahead = isinstance(iterator, Lookahead) and not runner.is_eager
         self._lookahead: Any = iterator if reads_ahead else None
         private(self._model, "_jax_state_synced")
-        self._keep(tuple(map(list, state)))
+        self._keep(tuple(list(getattr(group, "data", group)) for group in state))  # See `result`.
         if self._model.steps_per_execution > 1 and _stacks_batches():
             group = next(iterator)
             if isinstance(group, list):  # Batches of unequal shapes.

@@ -82,7 +82,8 @@ class Snapshot:
         self._before: dict[int, tuple[Any, Tensor]] = {}
         self._missed: dict[int, Any] = {}
         self._paused = False
-        self._versions = self._read_versions()
+        self._tensors = list(map(native, state.weights))
+        self._versions = [private(tensor, "_version") for tensor in self._tensors]
         self._rewind = mark_random_state() if step.plan.rewinds_seeds else lambda: None
         self._is_compiled = step.is_compiled and not step.plan.is_dry
         # A layer that the step builds brings variables that are not known yet.
@@ -166,7 +167,7 @@ class Snapshot:
         return [weight for layer in wrappers for weight in layer.non_trainable_weights]
 
     def _read_versions(self) -> list[int]:
-        return [private(native(weight), "_version") for weight in self._state.weights]
+        return [tensor._version for tensor in self._tensors]
 
     def _note(self, variable: keras.Variable) -> None:
         if id(variable) not in self._before:
