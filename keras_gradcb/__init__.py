@@ -13,7 +13,7 @@ from keras_gradcb._fit.run import GradientRun
 from keras_gradcb._monitor import GradientMonitor
 from keras_gradcb._step import GradientResult
 from keras_gradcb._step.records import GradientReport
-from keras_gradcb._story.log import GradientLog, read_log
+from keras_gradcb._summary.log import GradientLog, read_log
 from keras_gradcb.callbacks.auto_clip import GradientAutoClip
 from keras_gradcb.callbacks.backup import GradientBackupAndRestore
 from keras_gradcb.callbacks.base import GradientCallback

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from keras_gradcb._story import page, words
-from keras_gradcb._story.log import course_of, read_all
+from keras_gradcb._summary import page, words
+from keras_gradcb._summary.log import course_of, read_all
 from keras_gradcb._utils.names import as_columns
 
 

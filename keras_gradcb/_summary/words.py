@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from keras_gradcb._log import tags
-from keras_gradcb._story.course import Course
+from keras_gradcb._summary.course import Course
 from keras_gradcb._utils.names import count
 
 _FIRST_EVENTS, _LAST_EVENTS = 6, 4

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from html import escape
 
 from keras_gradcb._log import picture
-from keras_gradcb._story import plot, words
-from keras_gradcb._story.course import Course
+from keras_gradcb._summary import plot, words
+from keras_gradcb._summary.course import Course
 from keras_gradcb._utils import pages
 
 _MOST_EVENTS = 1000

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 from keras_gradcb._log import files, reader, runs, tags
-from keras_gradcb._story import page, plot, words
-from keras_gradcb._story.course import Course
+from keras_gradcb._summary import page, plot, words
+from keras_gradcb._summary.course import Course
 from keras_gradcb._utils import arguments, storage
 from keras_gradcb._utils.names import listed
 

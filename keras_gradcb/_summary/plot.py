@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_gradcb._log import tags
-from keras_gradcb._story.course import Course
+from keras_gradcb._summary.course import Course
 from keras_gradcb._utils import figures
 
 _PANELS = {tags.LOSS: "loss", tags.GLOBAL_NORM: "global norm", tags.RATE: "learning rate"}
