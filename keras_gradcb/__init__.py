@@ -1,6 +1,5 @@
 """See, check and act on the gradients of any Keras 3 `fit`."""
 
-from keras_gradcb import _pickles  # noqa: F401
 from keras_gradcb._analysis.compute import compute_gradients
 from keras_gradcb._analysis.diagnosis import Diagnosis, diagnose
 from keras_gradcb._analysis.origin import Origin, locate_nonfinite
@@ -8,6 +7,7 @@ from keras_gradcb._analysis.survey.result import GradientSurvey
 from keras_gradcb._analysis.survey.run import survey_gradients
 from keras_gradcb._analysis.terms.marks import loss_term
 from keras_gradcb._analysis.terms.result import LossGradients, loss_gradients
+from keras_gradcb._fit.connect import always
 from keras_gradcb._fit.request import GradientRequest
 from keras_gradcb._fit.run import GradientRun
 from keras_gradcb._monitor import GradientMonitor
@@ -50,6 +50,7 @@ __all__ = [
     "LossGradients",
     "NonFiniteGradientError",
     "Origin",
+    "always",
     "compute_gradients",
     "diagnose",
     "locate_nonfinite",

@@ -13,7 +13,7 @@ TREES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
     for path in PACKAGE.rglob("*.py")
 }
-LAYERS = ["__init__", "__main__", "_pickles", "_monitor", "callbacks", "_summary", "_recovery"]
+LAYERS = ["__init__", "__main__", "_monitor", "callbacks", "_summary", "_recovery"]
 LAYERS += ["_analysis", "_fit", "_log", "_stats", "_backend", "_step", "_keras", "_utils"]
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from keras_gradcb._fit.hook import Hook, join
 
@@ -11,39 +11,82 @@ _HOOKS = ["on_train_begin", *(name for name in vars(Hook) if name.startswith("on
 
 
 def always(hook: F) -> F:
-    """Marks a built-in's Keras hook as one to run ahead of any override and any other callback.
+    """Marks a Keras hook of a `GradientCallback` as one that no subclass can switch off.
 
-    `connect` moves it to the name `_gradcb_<hook>`, where no subclass hides it.
+    A marked hook runs even if a subclass overrides it without calling `super()`. The built-in
+    callbacks mark theirs. It runs ahead of the override, and but for `on_train_begin` also ahead
+    of the unmarked hooks of all gradient callbacks, which therefore see its outcome.
+
+    If several classes of a callback mark the same hook, each runs once, the base class's first.
+    So a marked hook should not call `super()`.
+
+    Args:
+        hook: The method `on_train_begin`, `on_epoch_begin`, `on_train_batch_begin`,
+            `on_train_batch_end`, `on_epoch_end` or `on_train_end`.
+
+    Raises:
+        ValueError: If `hook` is any other method.
+
+    Example:
+
+    ```python
+    class CountSteps(gradcb.GradientCallback):
+        @gradcb.always
+        def on_train_begin(self, logs=None):
+            self.steps = 0
+
+        def on_gradients(self, report):
+            self.steps += 1
+
+    class Greeting(CountSteps):
+        def on_train_begin(self, logs=None):
+            print("Starting at", self.steps)  # 0, without a call of `super()`.
+
+    model.fit(x, y, callbacks=[Greeting()])
+    ```
     """
-    vars(hook)["runs_always"] = True
-    return hook
+    if getattr(hook, "__name__", None) not in _HOOKS:
+        raise ValueError(f"`always` marks one of {', '.join(_HOOKS)}. Received: hook={hook!r}")
+    return cast(F, _MarkedHook(hook))
 
 
-def connect(cls: type, is_base: bool = False) -> None:
+class _MarkedHook:
+    """When its class is created, moves the hook to `_gradcb_<name>`, where no override hides it."""
+
+    def __init__(self, hook: Callable[..., None]) -> None:
+        self._hook = hook
+
+    def __set_name__(self, cls: type, name: str) -> None:
+        setattr(cls, f"_gradcb_{name}", self._hook)
+        setattr(cls, name, _call_next_class(cls, name))
+
+
+def connect(cls: Any, is_base: bool = False) -> None:
+    """Wraps the hooks of `cls` that are not wrapped yet, and lists those marked with `always`."""
+    cls._gradcb_marked_hooks = {}
     for name in _HOOKS:
-        method = getattr(cls, name)
-        if is_marked := name in vars(cls) and hasattr(method, "runs_always"):
-            setattr(cls, f"_gradcb_{name}", method)
-        if is_base or is_marked:
-            method = _passing_on(cls, name)
+        marked = [vars(base).get(f"_gradcb_{name}") for base in reversed(cls.__mro__)]
+        cls._gradcb_marked_hooks[name] = list(filter(None, marked))
+        method = _call_next_class(cls, name) if is_base else getattr(cls, name)
         if name in vars(cls) or not hasattr(method, "is_connected"):
             setattr(cls, name, _connected(name, method))
 
 
-def _passing_on(cls: Any, name: str) -> Callable[..., Any]:
-    """Calls the next class's hook, which may be that of a second base."""
+def _call_next_class(cls: Any, name: str) -> Callable[..., Any]:
+    """A hook that only calls the next class's, which may be that of a second base."""
 
-    @functools.wraps(getattr(cls, name), ("__name__", "__qualname__", "__doc__"), ())
     def hook(self: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(cls, self), name)(*args, **kwargs)
 
+    hook.__name__, hook.__qualname__ = name, f"{cls.__qualname__}.{name}"
     return hook
 
 
 def _connected(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    # One callback runs the fit's `Hook`, so that happens once. The last one arms the step, after
-    # the others have had their say. The first does the rest, so that all of them see the outcome.
-    position, built_in = -1 if name == "on_train_batch_begin" else 0, f"_gradcb_{name}"
+    # One callback runs the fit's `Hook` and all marked hooks, so that this happens once. The last
+    # one prepares the step, after the others have made their changes. The first does the rest, so
+    # that all of them see the outcome.
+    position = -1 if name == "on_train_batch_begin" else 0
     begins = name == "on_train_begin"
 
     @functools.wraps(method, updated=())
@@ -59,8 +102,8 @@ def _connected(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
                 if hasattr(fit, name):
                     getattr(fit, name)(*args, **kwargs)
                 for callback in callbacks:
-                    if hasattr(callback, built_in):
-                        getattr(callback, built_in)(*args, **kwargs)
+                    for marked in callback._gradcb_marked_hooks[name]:
+                        marked(callback, *args, **kwargs)
             result, is_over = method(self, *args, **kwargs), name == "on_train_end"
             return result
         finally:

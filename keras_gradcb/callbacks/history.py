@@ -84,10 +84,6 @@ class GradientHistory(GradientCallback):
         figure.colorbar(drawn, ax=bottom, label="log10 norm (grey: 0 or NaN)")
         return figure
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        unknown = array.array("d", [math.nan]) * len(state["_steps"])  # In an older pickle.
-        self.__dict__.update({"_losses": unknown, **state})
-
     @always
     def on_train_begin(self, logs: dict | None = None) -> None:
         self.__reset()

@@ -132,3 +132,54 @@ def test_an_earlier_callback_sees_a_later_built_in_stop():
     with gradcb.GradientMonitor(model, [Looks(), stopping]) as monitor:
         monitor.update([(keras.ops.ones(w.shape), w) for w in model.weights])
     assert seen == [2, 3]
+
+
+@pytest.mark.parametrize("in_monitor", [False, True])
+def test_marked_hooks_run_once_each_from_the_base_down_and_ahead_of_overrides(in_monitor):
+    class Mixin:
+        @gradcb.always
+        def on_train_begin(self, logs=None):
+            calls.append("mixin")
+
+    class Marked(gradcb.GradientHistory):
+        @gradcb.always
+        def on_train_begin(self, logs=None):
+            calls.append(f"marked, with {len(self.steps)} steps")
+
+        @gradcb.always
+        def on_epoch_end(self, epoch, logs=None):
+            calls.append(f"end of epoch {epoch}")
+
+    class Overrides(Mixin, Marked):
+        def on_train_begin(self, logs=None):
+            calls.append("override")
+
+        def on_epoch_end(self, epoch, logs=None):
+            super().on_epoch_end(epoch, logs)
+
+    model, callback = dense_model(), Overrides()
+    for _ in range(2):
+        calls = []
+        if in_monitor:
+            with gradcb.GradientMonitor(model, [callback]) as monitor:
+                monitor.update([(keras.ops.ones(w.shape), w) for w in model.weights])
+        else:
+            fit(model, *data(1), callback)
+        assert calls == ["marked, with 0 steps", "mixin", "override", "end of epoch 0"]
+        assert len(callback.steps) == 1
+
+
+def test_a_marked_hook_leaves_that_of_a_second_base_running(tmp_path):
+    class Both(gradcb.GradientCallback, Checkpoint):
+        @gradcb.always
+        def on_epoch_end(self, epoch, logs=None):
+            self.was_saved_before = path.exists()
+
+    path = tmp_path / "model.weights.h5"
+    fit(dense_model(), *data(1), both := Both(filepath=str(path), save_weights_only=True))
+    assert path.exists() and not both.was_saved_before
+
+
+def test_only_a_training_hook_can_be_marked():
+    with pytest.raises(ValueError, match="`always` marks one of on_train_begin, "):
+        gradcb.always(gradcb.GradientCallback.on_gradients)
