@@ -19,8 +19,9 @@ import keras
 from keras_gradcb._keras import internals
 from keras_gradcb._recovery.comparison import Comparison
 from keras_gradcb._recovery.probe import ProbeFailed
-from keras_gradcb._recovery.progress import WINDOW, Progress
+from keras_gradcb._recovery.progress import Progress
 from keras_gradcb._recovery.snapshot import Snapshot
+from keras_gradcb._stats.loss_curve import WINDOW, trend
 from keras_gradcb._step import Batch, GradientResult
 
 _SHORTEST_GAP, _LONGEST_GAP = 25, 500  # Steps between snapshots.
@@ -124,7 +125,7 @@ class DivergenceDetector:
         norms = {name: norm for name, norm in result.given_norms.items() if norm is not None}
         # Several optimizers may be adversaries, whose losses rise for good reasons.
         loss = result.loss if len(result.given_norms) < 2 else None
-        progress.add(norms or {"": result.global_norm}, loss, clip)
+        progress.add_step(norms or {"": result.global_norm}, loss, clip)
         if progress.steps == 1:
             self.snapshots[0].complete(self.model)
         latest = progress.losses[-2:]
@@ -201,8 +202,10 @@ class DivergenceDetector:
         now, (good, then) = self.progress, (snapshot.progress for snapshot in self.snapshots)
         if not now.losses:
             return now.latest_norm <= 3 * then.latest_norm
-        bound = max(now.best_loss + self.margin, good.loss if good.losses else now.first_loss)
-        return max(now.loss, then.loss) <= bound and self.suspicion.next_check is None
+        bound = max(
+            now.best_loss + self.margin, good.present_loss if good.losses else now.first_loss
+        )
+        return max(now.present_loss, then.present_loss) <= bound and not self.suspicion.next_check
 
     def _lasting_rise(self) -> float:
         """Of the loss at the present weights, or 0 unless the model is clearly the worse for it."""
@@ -325,7 +328,7 @@ class DivergenceDetector:
             return None
         with contextlib.suppress(ProbeFailed):
             now, then = (max(map(abs, gains)) for gains in self.compare.gains())
-            if now < _DEAD * abs(self.progress.loss) < then:
+            if now < _DEAD * abs(self.progress.present_loss) < then:
                 return "it has come to ignore its inputs"
         return None
 
@@ -335,7 +338,7 @@ class DivergenceDetector:
         if now.flat_steps < WINDOW or good.flat_steps or not (now.typical_norm and now.losses):
             return None
         loss, before = statistics.mean(now.losses), statistics.mean(good.losses or [now.first_loss])
-        if not loss > before + abs(before) / 100:
+        if trend(before, loss, tolerance=0.01) != "rising":
             return None
         return f"{now.flat_steps} steps had no gradient, at a loss that rose to {loss:.3g}"
 

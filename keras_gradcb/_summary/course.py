@@ -9,10 +9,10 @@ import numpy as np
 from keras_gradcb._log import tags
 from keras_gradcb._log.overview import SPIKE
 from keras_gradcb._stats.layers import NormGrid, by_layer
+from keras_gradcb._stats.loss_curve import find_divergence, window_medians
 from keras_gradcb._stats.spikes import Spikes
 
 Curve = tuple[np.ndarray, np.ndarray]
-_WINDOW = 20
 _ENDINGS = "GradientNaNCheck ended", "GradientRecovery gave up"
 _LEAD = 20  # Steps by which a spike may come before the rise of the loss that it starts.
 
@@ -31,10 +31,8 @@ class Course:
     def medians(self, tag: str) -> Curve:
         """Of windows that end with the run, each at its last step. NaN counts as infinite."""
         steps, values = self.curve(tag)
-        size = min(max(len(values) // 10, 1), max(_WINDOW, len(values) // 500))
-        start = len(values) % size
-        windows = np.where(np.isnan(values), np.inf, values)[start:].reshape(-1, size)
-        return steps[start + size - 1 :: size], np.sort(windows)[:, size // 2]
+        ends, medians = window_medians(values)
+        return steps[ends], medians
 
     def at(self, tag: str, step: int) -> float:
         """The last value up to that step."""
@@ -73,26 +71,14 @@ class Course:
     def onset(self) -> int | None:
         """Where the trouble began, if the run ends far worse than it once was, or in an error."""
         has_loss = tags.LOSS in self.scalars
-        tag = tags.LOSS if has_loss else tags.GLOBAL_NORM
-        (steps, values), (ends, levels) = self.curve(tag), self.medians(tag)
+        steps, values = self.curve(tags.LOSS if has_loss else tags.GLOBAL_NORM)
         if not len(steps):
             return None
-        best = min(values[0], levels.min()) if np.isfinite(values[0]) else levels.min()
-        if not np.isfinite(best):
-            return int(steps[0])
-        changes = np.abs(np.diff(levels[np.isfinite(levels)]))
-        noise = min(6 * np.median(changes), 10 * abs(best)) if len(changes) else 0
-        bound = best + max(abs(best), (values[0] - best) / 2, noise)
-        bound = bound if has_loss else 1000 * best or math.inf
-        if levels[-1] <= bound:
-            ended = (step for step, text in self.events if text.startswith(_ENDINGS))
-            return self._spike_near(step) if (step := max(ended, default=0)) >= steps[-1] else None
-        good = ends[levels <= bound]
-        start = np.searchsorted(steps, good[-1] if len(good) else steps[0])
-        # The median turns in the middle of a window, and sound steps may follow the first bad one.
-        while start and not values[start - 1] <= bound and not values[start] <= bound:
-            start -= 1
-        return self._spike_near(int(steps[start + np.argmax(~(values[start:] <= bound))]))
+        index = find_divergence(values, None if has_loss else 1000)
+        if index is not None:
+            return self._spike_near(int(steps[index])) if index else int(steps[0])
+        ended = max((step for step, text in self.events if text.startswith(_ENDINGS)), default=0)
+        return self._spike_near(ended) if ended >= steps[-1] else None
 
     def _spike_near(self, rise: int) -> int:
         return next((step for step in self.spikes if abs(step - rise) <= _LEAD), rise)
