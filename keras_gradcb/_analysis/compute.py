@@ -1,4 +1,4 @@
-"""The gradients of one batch."""
+"""The gradients of one batch, by weight or by layer."""
 
 import functools
 import warnings
@@ -25,19 +25,26 @@ def compute_gradients(
 ) -> dict[str, np.ndarray]:
     """Returns the gradients that `fit` would compute for one batch, and changes nothing.
 
+    They are taken without the loss scale, and before any clipping.
+
     Args:
         model: A compiled model. If it has its own `train_step`, that step's objective is used.
-        x: Inputs, in any form that `fit` takes. Arrays are one batch, whatever their length; of
+        x: Inputs, in any form that `fit` takes. Arrays are one batch, whatever their length. Of
             a dataset, generator or loader the first batch is used.
         y: Targets, as in `fit`.
         sample_weight: Weights of the rows, as in `fit`.
-        wrt: `"weights"` for the gradient of each trainable weight, by name. `"outputs"` for the
-            gradient at each layer's output, by layer path, from input to output. A layer's
-            further calls and outputs get the suffixes `:1`, `:2` and so on.
+        wrt: What to differentiate with respect to. `"weights"` gives the gradient of each
+            trainable weight, by name. `"outputs"` gives the gradient at each layer's output, by
+            the layer's path, from input to output. Frozen layers and nested models are included,
+            and a layer's further calls and outputs get the suffixes `:1`, `:2` and so on. On JAX,
+            layers inside a compiled loop are left out, with a warning.
         training: Whether layers such as dropout act as in training or as in inference.
 
     Returns:
         A dict from name to NumPy array. What the loss does not depend on gets zeros.
+
+    Raises:
+        ValueError: If the model is not compiled or has no trainable weights, or the data is empty.
 
     Example:
 
@@ -51,7 +58,7 @@ def compute_gradients(
     """
     arguments.choice("wrt", wrt, ("weights", "outputs"))
     arguments.flag("training", training)
-    batch = first_batch(model, x, y, sample_weight, None)
+    batch = first_batch(model, x, y, sample_weight)
     if wrt == "outputs":
         return _output_gradients(model, batch, training)
     with DryRun(model, training) as dry_run:
@@ -62,6 +69,8 @@ def compute_gradients(
 
 
 class _OutputProbe(Probe):
+    """Keeps the whole gradient at each output, and zeros for an output that gets none."""
+
     def __init__(self, model: keras.Model, keeps_logits: bool) -> None:
         self._model, self.keeps_logits = model, keeps_logits
 
@@ -82,14 +91,15 @@ class _OutputProbe(Probe):
 
 
 def _tap_outputs(model: keras.Model, batch: Any, training: bool, keeps_logits: bool) -> list[Port]:
-    """The layers' outputs, with their gradients unscaled."""
-    heard = record_step(model, batch, _OutputProbe(model, keeps_logits), training)
+    """The layers' outputs, with the loss scale taken out of their gradients."""
+    recording = record_step(model, batch, _OutputProbe(model, keeps_logits), training)
     # A layer in the branch of a compiled `cond` that was not taken reports no value.
-    ports = [p for p in heard.ports if p.is_output and p.call.is_layer and p.value is not None]
+    ports = [p for p in recording.ports if p.is_output and p.value is not None]
+    ports = [p for p in ports if p.call.path and isinstance(p.call.operation, keras.Layer)]
     for port in ports:
         port.bypassed &= port.gradient is None
         gradient = port.value if port.gradient is None else port.gradient
-        port.gradient = np.asarray(gradient / heard.loss_scale)
+        port.gradient = np.asarray(gradient / recording.loss_scale)
     return ports
 
 
@@ -99,7 +109,8 @@ def _output_gradients(model: keras.Model, batch: Any, training: bool) -> dict[st
         message = f"Layers inside a compiled loop have no single output and are left out: {looped}"
         warnings.warn(message, stacklevel=3)
     gradients = {port.name: port.gradient for port in ports if not port.looped}
-    # TensorFlow's cross-entropy goes around a final softmax or sigmoid, to its logits.
+    # TensorFlow's cross-entropy goes around a final softmax or sigmoid, to its logits. A second
+    # step, in which the loss cannot find the logits, gives the gradients of those outputs.
     if bypassed := {port.name for port in ports if port.bypassed}:
         ports = _tap_outputs(model, batch, training, keeps_logits=False)
         gradients.update({port.name: port.gradient for port in ports if port.name in bypassed})

@@ -1,4 +1,4 @@
-"""Reads batches from any data that `fit` takes, and leaves the random generators alone."""
+"""Reads batches from any data that `fit` takes, and converts them between tensors and arrays."""
 
 import contextlib
 import inspect
@@ -10,14 +10,16 @@ import keras
 import numpy as np
 
 from keras_gradcb._backend import backend, backend_module
-from keras_gradcb._keras import internals, private
+from keras_gradcb._keras import internals
 from keras_gradcb._step import Batch
 
 _INFINITE = -1  # `tf.data.INFINITE_CARDINALITY`
+_DEFAULT_BATCH_SIZE = 32  # As in `fit`.
 _NO_DATA = "The data must hold at least one sample. Received: x with none"
 
 
 def check_model(model: keras.Model) -> None:
+    """Raises unless `model` is a compiled Keras 3 model that has its weights."""
     internals.refuse_keras_2(model)
     if not hasattr(model, "train_step"):
         raise TypeError(f"`model` must be a Keras model. Received: model={model!r}")
@@ -27,7 +29,7 @@ def check_model(model: keras.Model) -> None:
             f"`model.compile(loss=...)` first. Received: model={model!r}"
         )
     backend().sync(model)
-    if any(private(weight, "_value") is None for weight in model.trainable_weights):
+    if any(internals.native(weight) is None for weight in model.trainable_weights):
         raise ValueError(
             "`model` has lost its weights, as happens on JAX when a step of `fit` raises. Build it "
             f"again, and pass it before training it. Received: model={model!r}"
@@ -43,6 +45,7 @@ def is_endless(x: Any) -> bool:
 
 @contextlib.contextmanager
 def preserving_generators() -> Iterator[None]:
+    """Puts back the random generators of Python, NumPy and the framework on leaving."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with backend().preserving_generators():
@@ -53,6 +56,7 @@ def preserving_generators() -> Iterator[None]:
 
 
 def _not_empty(batches: Iterable[Batch]) -> Generator[Batch, None, None]:
+    """Passes the batches on, and raises if there were none."""
     # Not `yield from`, which would close the user's generator along with this one.
     batch = None
     for batch in batches:  # noqa: UP028
@@ -65,7 +69,10 @@ def _not_empty(batches: Iterable[Batch]) -> Generator[Batch, None, None]:
 def read_batches(
     x: Any, y: Any, sample_weight: Any, batch_size: int | None
 ) -> Iterator[tuple[Iterator[Batch], int | None]]:
-    """The batches of any data that `fit` takes, in order, and their number if it is known."""
+    """The batches of any data that `fit` takes, in order, and their number if it is known.
+
+    Without a `batch_size`, arrays are one batch. The random generators are left as they were.
+    """
     if x is None:
         raise ValueError("`x` must be data that `fit` takes. Received: x=None")
     if inspect.isgenerator(x):
@@ -74,7 +81,7 @@ def read_batches(
     sizes = [shape[0] for shape in shapes if shape is not None and len(shape)]
     if not shapes or 0 in sizes:
         raise ValueError(_NO_DATA)
-    batch_size = batch_size or max(sizes, default=32)
+    batch_size = batch_size or max(sizes, default=_DEFAULT_BATCH_SIZE)
     # Starting a PyTorch loader draws a random number, and so does a dataset that augments.
     reading = internals.data_adapter(x, y, sample_weight, batch_size)
     with preserving_generators(), reading as adapter:
@@ -85,19 +92,21 @@ def read_batches(
             yield batches, adapter.num_batches
 
 
-def first_batch(model: keras.Model, x: Any, y: Any, weights: Any, batch_size: int | None) -> Batch:
-    """One batch as `train_step` gets it. Without a `batch_size`, arrays are taken whole."""
+def first_batch(model: keras.Model, x: Any, y: Any, weights: Any, size: int | None = None) -> Batch:
+    """Checks the model, and reads one batch for it. Without a `size`, arrays are taken whole."""
     check_model(model)
-    with read_batches(x, y, weights, batch_size) as (batches, _):
+    with read_batches(x, y, weights, size) as (batches, _):
         return next(batches)
 
 
 def float_arrays(structure: Any) -> list[np.ndarray]:
+    """The float tensors in a nested structure, as `widened` arrays."""
     leaves = [leaf for leaf in keras.tree.flatten(structure) if hasattr(leaf, "dtype")]
     return [widened(backend().to_numpy(x)) for x in leaves if keras.backend.is_float_dtype(x.dtype)]
 
 
 def widened(array: np.ndarray) -> np.ndarray:
+    """Keeps float32 and float64, and casts any other type, such as bfloat16, to float32."""
     return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
 
 
@@ -106,11 +115,12 @@ def as_numpy(batch: Batch) -> tuple[Any, Any, Any] | None:
     if batch is None:
         return None
     arrays = copy_to_host(batch)
-    is_usual = isinstance(arrays, list | tuple) and len(arrays) <= 3
-    return keras.utils.unpack_x_y_sample_weight(arrays) if is_usual else (arrays, None, None)
+    is_x_y_weights = isinstance(arrays, list | tuple) and len(arrays) <= 3
+    return keras.utils.unpack_x_y_sample_weight(arrays) if is_x_y_weights else (arrays, None, None)
 
 
 def copy_to_host(batch: Batch) -> Batch:
+    """A batch of the same structure, with a NumPy copy of each tensor."""
     return map_tensors(lambda tensor: np.array(backend().to_numpy(tensor)), batch)
 
 
@@ -126,4 +136,5 @@ def as_tensors(batch: Batch) -> Batch:
 
 
 def map_tensors(function: Callable[[Any], Any], batch: Batch) -> Batch:
+    """Applies `function` to each tensor or array, and keeps other leaves, such as `None`."""
     return keras.tree.map_structure(lambda x: function(x) if hasattr(x, "shape") else x, batch)

@@ -1,9 +1,12 @@
-"""Makes a dry run of one step with a tap on each layer, and records who fed whom."""
+"""Records one dry run of the train step: each layer's call, and the tensors between the calls.
+
+A tap is an identity operation that reports a tensor, and later the gradient that comes back through
+it. `record_step` puts one on each layer's outputs, and hands what they report to a `Probe`.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,17 +19,17 @@ from keras import ops
 
 from keras_gradcb._analysis.data import widened
 from keras_gradcb._analysis.dry_run import DryRun
-from keras_gradcb._analysis.losses import LossCall, loss_calls
-from keras_gradcb._analysis.terms.marks import hearing_marks
+from keras_gradcb._analysis.losses import LossCall
+from keras_gradcb._analysis.terms.marks import intercept_marks
 from keras_gradcb._backend import backend_module
 from keras_gradcb._backend.taps import TapListener
 from keras_gradcb._keras import internals
-from keras_gradcb._keras.patches import intercept
+from keras_gradcb._keras.patches import intercept, overriders
 from keras_gradcb._step import Batch
 
 
 def is_opaque(operation: keras.Operation) -> bool:
-    """Whether its inner layers go untapped: they run once per time step."""
+    """Whether the layers inside this one are not recorded, as they run once per time step."""
     return isinstance(operation, (keras.layers.RNN, keras.layers.TimeDistributed))
 
 
@@ -35,15 +38,11 @@ class Call:
     """One call of a layer, or of a bare operation in a functional model."""
 
     operation: keras.Operation
-    path: str  # Empty for the model itself.
+    path: str  # The names of the enclosing calls and its own. Empty for the model itself.
     parent: Call | None
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     children: list[Call] = field(default_factory=list)
-
-    @property
-    def is_layer(self) -> bool:
-        return isinstance(self.operation, keras.Layer) and bool(self.path)
 
     def own_weights(self, kind: str = "trainable_weights") -> list[keras.Variable]:
         """The layer's weights, less those of the layers that it called."""
@@ -58,12 +57,17 @@ class Port:
     call: Call
     is_output: bool
     source: Port | None  # Where the same tensor was last seen; `None` after unseen operations.
-    name: str = ""
-    value: Any = None
-    gradient: Any = None  # `None` if no gradient came back.
+    name: str = ""  # For an output, the call's path, with `:1`, `:2` and so on for later ones.
+    value: Any = None  # What `read_value` returned, or `None` if the tensor was not tapped.
+    gradient: Any = None  # What `read_gradient` returned, or `None` if no gradient came back.
     is_boolean: bool = False
-    bypassed: bool = False  # The loss may use the logits behind this output.
-    looped: bool = False  # In a compiled loop, whose rounds cannot be told apart.
+    bypassed: bool = False  # Whether the loss may go around this output, to its logits.
+    looped: bool = False  # Whether it is in a compiled loop, whose rounds cannot be told apart.
+
+    @property
+    def maker(self) -> Call | None:
+        """The call that has this tensor in its own code, or `None` for the step itself."""
+        return self.call if self.is_output else self.call.parent
 
     def last_value(self) -> Any:
         """What was read from this tensor, here or where it came from."""
@@ -74,31 +78,42 @@ class Port:
 
 
 class Probe:
-    """What to tap and what to keep of it. Tensors are reduced as they pass, to save memory."""
+    """Chooses what a recording taps, and what it keeps. Subclasses override what they need.
+
+    Tensors are reduced as they pass, so that a step's activations need not fit in host memory.
+
+    Attributes:
+        keeps_logits: Whether TensorFlow's cross-entropy may use the logits behind a final softmax
+            or sigmoid, as it does in `fit`.
+        reads_losses: Whether the calls of Keras losses and of `add_loss` are recorded too.
+        compiles: Whether the step may be compiled where that pays. The `read_` methods are then
+            called only after the whole step was traced.
+    """
 
     keeps_logits = True
     reads_losses = False
-    compiles = False  # Whether the step may be compiled where that pays. Reports then come late.
+    compiles = False
 
     def taps_input(self, port: Port) -> bool:
+        """Whether to tap this input of a layer. Outputs are always tapped."""
         return False
 
     def prepare(self, port: Port, tensor: Any) -> Any:
-        """The tensor to use from here on."""
+        """Returns the tensor that is tapped, and that the step goes on with."""
         return tensor
 
     def prepare_loss(self, loss: Any) -> Any:
-        """The result of a Keras loss to use from here on."""
+        """Returns the result of a Keras loss that the step goes on with."""
         return loss
 
     def read_value(self, port: Port, value: np.ndarray) -> Any:
-        return None
+        """Returns what to keep as `port.value`. The array may share memory with the tensor."""
 
     def read_gradient(self, port: Port, gradient: np.ndarray) -> Any:
-        return None
+        """Returns what to keep as `port.gradient`. The gradient still has the loss scale in it."""
 
     def watch(self) -> contextlib.AbstractContextManager[Any]:
-        """Encloses the step."""
+        """Returns a context that encloses each run of the step."""
         return contextlib.nullcontext()
 
 
@@ -109,18 +124,19 @@ class Recording:
     calls: list[Call] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)
     losses: list[LossCall] = field(default_factory=list)
-    judged: dict[LossCall, Port] = field(default_factory=dict)  # The layer output that each took.
+    judged: dict[LossCall, Port] = field(default_factory=dict)  # The output that each loss took.
     added_losses: list[tuple[Call, LossCall]] = field(default_factory=list)
     has_marks: bool = False  # Whether `loss_term` was called.
     loss: float | None = None
     loss_is_finite: bool = True
     loss_scale: float = 1.0  # The factor in every gradient that the probe read.
-    norms: dict[int, float] = field(default_factory=dict)  # By `id`, for each with a gradient.
+    norms: dict[int, float] = field(default_factory=dict)  # By `id`, for weights with a gradient.
     logged: tuple[str, ...] = ()  # The keys of the step's logs.
-    optimizers: int = 1  # How many the step calls.
+    optimizers: int = 1  # How many optimizers the step calls.
 
     @property
     def finite(self) -> bool:
+        """Whether the loss and all the weights' gradients are finite."""
         return self.loss_is_finite and bool(np.isfinite(list(self.norms.values())).all())
 
 
@@ -141,42 +157,54 @@ def depend_on(tensor: Any, variable: keras.Variable | None) -> Any:
     return tensor + ops.where(False, element, ops.zeros_like(element))
 
 
+def compiling_pays(model: keras.Model) -> bool:
+    """Whether a step that runs only a few times is quicker compiled than eager."""
+    return backend_module("taps").COMPILING_PAYS and bool(model.jit_compile)
+
+
 def _listener(port: Port, probe: Probe) -> TapListener:
     @np.errstate(all="ignore")
-    def keep(attribute: str, read: Callable[[Port, np.ndarray], Any], array: np.ndarray) -> None:
-        setattr(port, attribute, read(port, widened(array)))
+    def on_value(value: np.ndarray) -> None:
+        port.value = probe.read_value(port, widened(value))
 
-    on_value = functools.partial(keep, "value", probe.read_value)
-    on_gradient = functools.partial(keep, "gradient", probe.read_gradient)
+    @np.errstate(all="ignore")
+    def on_gradient(gradient: np.ndarray) -> None:
+        port.gradient = probe.read_gradient(port, widened(gradient))
+
     return TapListener(on_value, on_gradient, lambda: setattr(port, "looped", True))
 
 
 class _Recorder:
+    """Intercepts the calls of layers and losses, and writes them into a `Recording`."""
+
     def __init__(self, model: keras.Model, probe: Probe) -> None:
         self._model, self._probe, self._taps = model, probe, backend_module("taps")
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        # A dry run repeats the step while its loss scale overflows. The last run counts.
-        self.heard = Recording()
+    def around_step(self, numbers: Any) -> Iterator[None]:
+        """Starts afresh each time, as a dry run repeats the step while its loss scale overflows."""
+        self.recording = Recording()
         self._current: Call | None = None
-        self._muted = self._in_loss = False
+        self._in_opaque = self._in_loss = False
+        # By a tensor's `id`. The weak reference tells whether that `id` has been reused since.
         self._seen: dict[int, tuple[weakref.ref[Any], Port]] = {}
         self._outputs_named: Counter[str] = Counter()
+        # A few of Keras' own losses replace `Loss.__call__`. A user's is expected to call it.
+        losses = overriders(keras.Loss, "__call__")
         handlers = {
             # Inside `Layer.__call__`, so that activity regularizers see the tapped output.
             (keras.Operation, "__call__"): self._on_call,
             (keras.Layer, "stateless_call"): self._on_stateless_call,
             (keras.Layer, "add_loss"): self._on_add_loss,
-            **dict.fromkeys(loss_calls(), self._on_loss),
+            **{p: self._on_loss for p in losses if p[0].__module__.startswith("keras.src.losses.")},
             # Rematerialization would call the layers again in the backward pass.
             (keras.Layer, "rematerialized_call"): lambda _, layer, call, /, *a, **k: call,
         }
-        with self._probe.watch(), intercept(handlers), hearing_marks(self._on_mark):
+        with self._probe.watch(), intercept(handlers), intercept_marks(self._on_mark):
             yield
 
     def _on_mark(self, name: str, value: Any) -> Any:
-        self.heard.has_marks = True
+        self.recording.has_marks = True
         return value
 
     def _on_call(self, original: Callable, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -195,20 +223,21 @@ class _Recorder:
         return (self._record(layer, run, args[2:], kwargs), *state)
 
     def _record(self, operation: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._muted or internals.is_shape_inference((args, kwargs)):
+        """Makes one call as `run(args, kwargs)`, with taps on what goes in and comes out."""
+        if self._in_opaque or internals.is_shape_inference((args, kwargs)):
             return run(args, kwargs)
         parent = self._current
         prefix = f"{parent.path}/" if parent and parent.path else ""
         call = Call(operation, "" if operation is self._model else prefix + operation.name, parent)
         args, kwargs = self._tap_all(call, (args, kwargs), is_output=False)
         self._current = call
-        self._muted = is_opaque(operation)
+        self._in_opaque = is_opaque(operation)
         try:
             outputs = run(args, kwargs)
         finally:
-            self._current, self._muted = parent, False
+            self._current, self._in_opaque = parent, False
         outputs = self._tap_all(call, outputs, is_output=True)
-        self.heard.calls.append(call)
+        self.recording.calls.append(call)
         if parent:
             parent.children.append(call)
         return outputs
@@ -226,9 +255,10 @@ class _Recorder:
         return port if reference() is tensor else None
 
     def _tap(self, call: Call, tensor: Any, is_output: bool) -> Any:
+        """Adds a port for the tensor, and returns the tensor that the step goes on with."""
         port = Port(call, is_output, self._last_seen(tensor))
         (call.outputs if is_output else call.inputs).append(port)
-        self.heard.ports.append(port)
+        self.recording.ports.append(port)
         port.is_boolean = keras.backend.standardize_dtype(tensor.dtype) == "bool"
         if not self._taps.can_tap(tensor):
             return tensor
@@ -251,39 +281,39 @@ class _Recorder:
 
     def _on_add_loss(self, original: Callable, layer: keras.Layer, loss: Any) -> Any:
         # An activity regularizer adds its loss just after the layer's call has ended.
-        candidates = filter(None, [self._current, *self.heard.calls[-1:]])
+        candidates = filter(None, [self._current, *self.recording.calls[-1:]])
         call = next((call for call in candidates if call.operation is layer), None)
-        if call and self._probe.reads_losses and not self._muted:
+        if call and self._probe.reads_losses and not self._in_opaque:
             for term in keras.tree.flatten(loss):
-                self.heard.added_losses.append((call, record := LossCall(call.path)))
+                self.recording.added_losses.append((call, record := LossCall(call.path)))
                 record.listen("values", term)
         return original(layer, loss)
 
     def _on_loss(self, original: Callable, loss: keras.Loss, /, *args: Any, **kwargs: Any) -> Any:
         if not self._probe.reads_losses or internals.is_shape_inference((args, kwargs)):
             return original(loss, *args, **kwargs)
-        self.heard.losses.append(record := LossCall(loss.name, loss))
+        self.recording.losses.append(record := LossCall(loss.name, loss))
         is_inner, self._in_loss = self._in_loss, True
         port = self._last_seen(args[1] if len(args) > 1 else kwargs.get("y_pred"))
         if port and port.is_output and not is_inner:
-            self.heard.judged[record] = port
+            self.recording.judged[record] = port
             record.listen_to_arguments(*args, **kwargs)
         try:
-            return self._probe.prepare_loss(record.run(original, loss, *args, **kwargs))
+            return self._probe.prepare_loss(record.run(original, *args, **kwargs))
         finally:
             self._in_loss = is_inner
 
 
 def record_step(model: keras.Model, batch: Batch, probe: Probe, training: bool = True) -> Recording:
-    """Makes a dry run of `model`'s training step on `batch` under `probe`."""
-    recorder, taps = _Recorder(model, probe), backend_module("taps")
-    compiled = probe.compiles and taps.COMPILING_PAYS and bool(model.jit_compile)
-    dry_run = DryRun(model, training, compiled, lambda _: recorder.recording(), retraces=True)
-    with dry_run, taps.session():
+    """Makes a dry run of the model's train step on a batch, and records it with the probe."""
+    recorder, compiled = _Recorder(model, probe), probe.compiles and compiling_pays(model)
+    dry_run = DryRun(model, training, compiled, recorder.around_step, retraces=True)
+    with dry_run, backend_module("taps").session():
         outputs = dry_run.run(batch)
-    heard, result = recorder.heard, outputs.result
-    heard.norms = {id(result.variables[name]): norm for name, norm in result.norms.items()}
-    heard.loss, heard.loss_scale = result.loss, result.loss_scale or 1.0
-    heard.loss_is_finite, heard.optimizers = outputs.loss_is_finite, len(result.optimizer_norms)
-    heard.logged = tuple(map(str, outputs.logs)) if isinstance(outputs.logs, dict) else ()
-    return heard
+    recording, result = recorder.recording, outputs.result
+    recording.norms = {id(result.variables[name]): norm for name, norm in result.norms.items()}
+    recording.loss, recording.loss_is_finite = result.loss, outputs.loss_is_finite
+    recording.loss_scale = result.loss_scale or 1.0
+    recording.optimizers = len(result.optimizer_norms)
+    recording.logged = tuple(map(str, outputs.logs)) if isinstance(outputs.logs, dict) else ()
+    return recording

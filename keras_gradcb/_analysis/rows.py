@@ -10,15 +10,23 @@ import numpy as np
 from keras_gradcb._analysis.data import read_batches
 from keras_gradcb._step import Batch
 
-_CHUNK = 1 << 21  # Elements that are searched at once.
-_SHUFFLED_CHUNK, _MOST_BATCHES = 1 << 24, 1024  # Elements and batches that are shuffled at once.
-_FEW = 8
+# These bound the memory: elements that are searched at once, and that are shuffled at once.
+_SEARCHED_ELEMENTS, _SHUFFLED_ELEMENTS = 1 << 21, 1 << 24
+_MOST_BATCHES = 1024  # That are shuffled at once, however small they are.
+_ROWS_PER_COLUMN = 8  # A few examples of each fault are enough to try it on the model.
+# Marks the elements of an array that have some fault.
 Test = Callable[[np.ndarray], np.ndarray]
 NOT_FINITE: Sequence[Test] = np.isnan, np.isposinf, np.isneginf
 
 
 class Table:
-    """The arrays that `fit` would be given. Nothing here copies one whole."""
+    """The `(x, y, sample_weight)` of a `fit` on arrays. Nothing here copies an array whole.
+
+    Attributes:
+        length: The number of rows.
+        arrays: All the arrays: NumPy's, pandas', SciPy's sparse ones, or PyTorch's.
+        targets: Those of `y`.
+    """
 
     def __init__(self, data: Any, length: int) -> None:
         self._data, self.length = data, length
@@ -27,7 +35,7 @@ class Table:
 
     @classmethod
     def of(cls, x: Any, y: Any, sample_weight: Any) -> "Table | None":
-        """`None` for datasets and loaders, and for what Keras had better refuse itself."""
+        """Returns `None` for datasets and loaders, and for bad data, which Keras will explain."""
         leaves = _leaves((x, y, sample_weight))
         if x is None or not all(hasattr(a, "__array__") or hasattr(a, "tocsr") for a in leaves):
             return None
@@ -37,53 +45,57 @@ class Table:
         return cls(keras.tree.map_structure(_indexable, (x, y, sample_weight)), *lengths)
 
     def spread(self, count: int) -> np.ndarray:
-        """Rows from all parts of the data. Even spacing could fall in step with its classes."""
+        """Picks `count` rows from all parts of the data, the same at every call.
+
+        Each is drawn from its own stretch, as even spacing could fall in step with the classes.
+        """
         if count >= self.length:
             return np.arange(self.length)
         edges = np.linspace(0, self.length, count + 1).astype(int)
         return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
     def batches(self, rows: np.ndarray, size: int | None = None) -> list[Batch]:
+        """These rows as `train_step` gets them: in batches of `size`, or else as one batch."""
         x, y, weights = keras.tree.map_structure(lambda array: _take(array, rows), self._data)
         with read_batches(x, y, weights, size or len(rows)) as (batches, _):
             return list(batches)
 
     def row_size(self) -> int:
+        """The number of elements in one row of all the arrays."""
         return sum(math.prod(array.shape[1:]) for array in self.arrays)
 
     def shuffled(self, size: int, steps: int | None) -> Iterator[Batch]:
         """Up to `steps` batches of rows in a random order, which is the same at every call."""
         rows = np.random.default_rng(0).permutation(self.length)[: steps and steps * size]
         # Starting Keras' reader is slow, so it is given many batches at a time.
-        stride = size * min(_SHUFFLED_CHUNK // max(size * self.row_size(), 1) + 1, _MOST_BATCHES)
-        for start in range(0, len(rows), stride):
-            yield from self.batches(rows[start : start + stride], size)
+        step = size * min(_SHUFFLED_ELEMENTS // max(size * self.row_size(), 1) + 1, _MOST_BATCHES)
+        for start in range(0, len(rows), step):
+            yield from self.batches(rows[start : start + step], size)
 
     def find(self, array: Any, tests: Sequence[Test]) -> set[int] | None:
-        """The first few rows that meet each test in each column: a missing value may be harmless
-        in one column and not in the next. `None` if the array cannot be read as numbers."""
-        firsts: dict[tuple[Test, int], list[int]] = {}
-        for start, chunk in self._chunks(array):
-            if chunk is None:
-                return None
-            chunk = chunk if chunk.ndim > 1 else chunk[:, None]
-            for test in tests:
-                if (met := test(chunk)).any():
-                    hits: Any = met.reshape(len(chunk), -1, chunk.shape[-1]).any(axis=1)
-                    for column in np.flatnonzero(hits.any(axis=0)).tolist():
-                        rows = firsts.setdefault((test, column), [])
-                        rows += (
-                            start + np.flatnonzero(hits[:, column])[: _FEW - len(rows)]
-                        ).tolist()
-        return {row for rows in firsts.values() for row in rows}
+        """The first few rows that meet each test in each column of one of the arrays.
 
-    def _chunks(self, array: Any) -> Iterator[tuple[int, np.ndarray | None]]:
+        Columns count separately, as a missing value may be harmless in one and not in the next.
+        Returns `None` if the array cannot be read as numbers.
+        """
         if hasattr(array, "tocsr"):
             # Only stored values can be at fault, and a row's sum shows them.
             array = np.asarray(array.sum(axis=1))
-        step = max(_CHUNK // max(math.prod(array.shape[1:]), 1), 1)
+        columns = array.shape[-1] if len(array.shape) > 1 else 1
+        step = max(_SEARCHED_ELEMENTS // max(math.prod(array.shape[1:]), 1), 1)
+        found: set[int] = set()
+        hits_so_far = dict.fromkeys(tests, 0)  # For each column.
         for start in range(0, self.length, step):
-            yield start, numbers(array, slice(start, start + step))
+            if (chunk := numbers(array, slice(start, start + step))) is None:
+                return None
+            for test in tests:
+                if (met := test(chunk)).any():
+                    hits: Any = met.reshape(len(chunk), -1, columns).any(axis=1)
+                    ranks = hits_so_far[test] + hits.cumsum(axis=0)
+                    is_early = (hits & (ranks <= _ROWS_PER_COLUMN)).any(axis=1)
+                    found.update((start + np.flatnonzero(is_early)).tolist())
+                    hits_so_far[test] = ranks[-1]
+        return found
 
 
 def numbers(array: Any, rows: np.ndarray | slice) -> np.ndarray | None:
@@ -104,6 +116,7 @@ def _leaves(structure: Any) -> list[Any]:
 
 
 def _indexable(array: Any) -> Any:
+    """The array in a form from which `_take` can pick rows."""
     if hasattr(array, "tocsr"):
         return array.tocsr()
     stays = array is None or hasattr(array, "iloc") or hasattr(array, "detach")

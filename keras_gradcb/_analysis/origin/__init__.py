@@ -1,5 +1,8 @@
-"""Says where a NaN or Inf was born: `search` follows the `damage` back, and gives a `record`."""
+"""Finds where a NaN or Inf began.
 
-from keras_gradcb._analysis.origin.record import Origin
-from keras_gradcb._analysis.origin.replay import framework_error, replay
-from keras_gradcb._analysis.origin.search import locate_in_batch, locate_nonfinite
+`locate` has the entry points. They record one step with the `probe`, which notes every tensor that
+is not finite, and `search` follows those tensors back to the first.
+"""
+
+from keras_gradcb._analysis.origin.locate import framework_error, locate_nonfinite, replay
+from keras_gradcb._analysis.origin.search import Origin, locate_in_batch

@@ -2,64 +2,64 @@
 
 import math
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_gradcb._utils import figures
 
-# In inches. Matplotlib's own layout takes minutes for hundreds of panels.
+# The grid of `plot_sums`, in inches. Matplotlib's own layout takes minutes for hundreds of panels.
+# A cell holds one panel with its labels.
 _CELL_WIDTH, _CELL_HEIGHT = 2.2, 1.75
 _PANEL_WIDTH, _PANEL_HEIGHT = 1.8, 1.0
 _PANEL_LEFT, _PANEL_BOTTOM = 0.3, 0.25
 _HEADER_HEIGHT = 0.6
 _TITLE_CHARACTERS = 30
-# No more cells than a panel has pixels.
+# A heat map gets no more rows and columns than its panel has pixels.
 _MOST_ROWS, _MOST_COLUMNS = 96, 176
+_MANY_POINTS = 100  # From here on, full-size markers would run together.
+_LOG_SCALE_RATIO = 20  # Norms that span more than this would be squashed on a linear axis.
+_BINS = 30
 
 
 def plot_norms(
-    batches: np.ndarray,
-    global_norms: np.ndarray,
-    norms: dict[str, np.ndarray],
-    nonfinite_batches: Sequence[int],
-    threshold: float | None,
+    global_norms: np.ndarray, norms: dict[str, np.ndarray], finite: np.ndarray, limit: float | None
 ) -> Any:
+    """Draws the batches whose indices are in `finite`, marks the others, and shows the `limit`."""
+    nonfinite, shown = np.delete(np.arange(len(global_norms)), finite), global_norms[finite]
     height = figures.rows_height(len(norms))
     figure = figures.new_figure(9, height + 3)
     top, bottom = figure.subfigures(2, height_ratios=[3, height])
     curve, spread = top.subplots(1, 2, sharey=True, width_ratios=[4, 1])
 
-    curve.plot(batches, global_norms, linewidth=1, marker="." if len(batches) < 100 else "")
+    curve.plot(finite, shown, linewidth=1, marker="." if len(finite) < _MANY_POINTS else "")
     curve.set(xlabel="batch", ylabel="global norm")
     curve.locator_params(axis="x", integer=True)
-    low, high = global_norms.min(), global_norms.max()
-    bins: Any = 30
-    if 0 < 20 * low < high:
+    bins: Any = _BINS
+    if 0 < _LOG_SCALE_RATIO * shown.min() < shown.max():
         curve.set_yscale("log")
-        bins = np.geomspace(low, high, 31)
-    spread.hist(global_norms, bins, orientation="horizontal")
+        bins = np.geomspace(shown.min(), shown.max(), _BINS + 1)
+    spread.hist(shown, bins, orientation="horizontal")
     spread.set_xlabel("batches")
     spread.locator_params(axis="x", integer=True, nbins=4)
-    if nonfinite_batches:
-        at_top = {"transform": curve.get_xaxis_transform(), "clip_on": False}
-        ones = np.ones(len(nonfinite_batches))
-        curve.plot(nonfinite_batches, ones, "x", color="tab:red", label="NaN or Inf", **at_top)
-    if threshold is not None:
+    if len(nonfinite):
+        at_top = {"transform": curve.get_xaxis_transform(), "clip_on": False, "color": "tab:red"}
+        curve.plot(nonfinite, np.ones(len(nonfinite)), "x", label="NaN or Inf", **at_top)
+    if limit is not None:
         style = {"color": "tab:orange", "linestyle": "--"}
-        curve.axhline(threshold, label=f"suggested global_clipnorm = {threshold:.3g}", **style)
-        spread.axhline(threshold, **style)
+        curve.axhline(limit, label=f"suggested global_clipnorm = {limit:.3g}", **style)
+        spread.axhline(limit, **style)
         curve.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
-    _draw_variables(bottom.subplots(), norms)
+    _draw_variables(bottom.subplots(), list(norms), np.array(list(norms.values()))[:, finite])
     return figure
 
 
-def _draw_variables(axes: Any, norms: dict[str, np.ndarray]) -> None:
-    table, rows = np.array(list(norms.values())), np.arange(len(norms))
-    means = table.mean(axis=1)
+def _draw_variables(axes: Any, names: list[str], table: np.ndarray) -> None:
+    """Draws the mean and range of each row of `table`, which has a column for each batch."""
+    means, rows = table.mean(axis=1), np.arange(len(names))
     axes.hlines(rows, table.min(axis=1), table.max(axis=1), linewidth=1, alpha=0.6)
-    axes.plot(np.where(means > 0, means, np.nan), rows, ".", markersize=5 if len(rows) < 100 else 2)
+    size = 5 if len(rows) < _MANY_POINTS else 2
+    axes.plot(np.where(means > 0, means, np.nan), rows, ".", markersize=size)
     if means.any():
         axes.set_xscale("log")
     if not means.all():
@@ -69,10 +69,11 @@ def _draw_variables(axes: Any, norms: dict[str, np.ndarray]) -> None:
     axes.set_xlabel(f"norm (dot: mean; line: smallest to largest batch{zeros})")
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.grid(alpha=0.3)
-    figures.label_rows(axes, list(norms))
+    figures.label_rows(axes, names)
 
 
 def plot_sums(sums: dict[str, np.ndarray]) -> Any:
+    """Draws a grid of heat maps under one colour bar. The names' common prefix is in the title."""
     columns = min(len(sums), max(4, round(math.sqrt(len(sums) / 2))))
     width = max(columns * _CELL_WIDTH, 4.4)
     height = math.ceil(len(sums) / columns) * _CELL_HEIGHT + _HEADER_HEIGHT

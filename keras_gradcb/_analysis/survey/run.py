@@ -1,4 +1,4 @@
-"""The pass over the data."""
+"""`survey_gradients`: the pass over the data."""
 
 import array
 import contextlib
@@ -16,7 +16,7 @@ from keras_gradcb._analysis.rows import Table
 from keras_gradcb._analysis.survey.result import GradientSurvey
 from keras_gradcb._stats.noise import noise_scale
 from keras_gradcb._stats.totals import Totals
-from keras_gradcb._step import Batch, GradientResult
+from keras_gradcb._step import StepOutputs
 from keras_gradcb._utils import arguments
 
 
@@ -34,21 +34,31 @@ def survey_gradients(
 ) -> GradientSurvey:
     """Measures the gradient of every batch at the current weights, and changes nothing.
 
+    It is one compiled pass over the data, which takes about as long as an epoch. Weights, moving
+    statistics, random seeds, metrics and the optimizer stay as they were, even after an error.
+
     Args:
         model: A compiled model. If it has its own `train_step`, that step's objective is used.
-        x: Inputs, in any form that `fit` takes.
+        x: Inputs, in any form that `fit` takes: arrays, pandas, `tf.data`, a `PyDataset`, a
+            generator or a PyTorch loader. The data keeps its own state, so a generator is used up.
         y: Targets, as in `fit`.
         sample_weight: Weights of the rows, as in `fit`.
         batch_size: Rows in a batch of arrays. Norms depend on it, so give the one you train with.
             A dataset, generator or loader makes its own batches.
-        steps: The most batches to read. Endless data needs it.
+        steps: The most batches to read, or `None` for all. Endless data needs it.
         shuffle: Whether the rows of arrays are drawn in a random order, as `fit` draws them. The
-            order is the same at every call. A dataset, generator or loader keeps its own.
-        training: Whether layers such as dropout act as in training or as in inference.
+            order is the same at every call. Other data, and ragged or sparse TensorFlow tensors,
+            keep their own order.
+        training: Whether dropout and batch normalization act as in training or as in inference.
         verbose: 0 for silence, 1 or `"auto"` for a progress bar, 2 for one line at the end.
 
     Returns:
         A `GradientSurvey`.
+
+    Raises:
+        ValueError: If the model is not compiled or the data is empty, or if `steps` is missing
+            for an endless `tf.data` or `PyDataset`. An endless generator cannot be recognized.
+        TypeError: If the model has complex weights.
 
     Example:
 
@@ -68,87 +78,59 @@ def survey_gradients(
     elif is_endless(x):
         raise ValueError(arguments.rejection("steps", "given when the data is endless", steps))
 
-    tally = _Tally()
-    with contextlib.ExitStack() as stack:
-        batches: Iterator[Batch]
-        available: int | None
-        if shuffle and (table := Table.of(x, y, sample_weight)):
-            stack.enter_context(preserving_generators())
-            batches = table.shuffled(batch_size, steps)
-            available = math.ceil(table.length / batch_size)
-        else:
-            batches, available = stack.enter_context(read_batches(x, y, sample_weight, batch_size))
-        dry_run = stack.enter_context(DryRun(model, training, compiled=True))
-        target = min((count for count in (steps, available) if count is not None), default=None)
+    reading: contextlib.AbstractContextManager = read_batches(x, y, sample_weight, batch_size)
+    if shuffle and (table := Table.of(x, y, sample_weight)):
+        shuffled = table.shuffled(batch_size, steps), math.ceil(table.length / batch_size)
+        reading = contextlib.nullcontext(shuffled)
+    dry_run = DryRun(model, training, compiled=True)
+    with preserving_generators(), reading as (batches, available), dry_run:
+        target = min(filter(None, [steps, available]), default=None)
         bar = keras.utils.Progbar(target, verbose=1 if verbose == "auto" else verbose)
-        for batch in itertools.islice(batches, steps):
-            outputs = dry_run.run(batch)
-            counted = tally.add(outputs.result, outputs.loss_is_finite)
-            if verbose:
-                shown = [("gradient_norm", outputs.result.global_norm)] if counted else []
-                bar.update(tally.batches, shown, finalize=False)
-            del outputs  # Frees this batch's gradients before the next are made.
-        if verbose:
-            bar.target = tally.batches
-            bar.update(tally.batches, finalize=True)
-    return tally.survey()
+        return _survey(map(dry_run.run, itertools.islice(batches, steps)), bar)
 
 
-class _Tally:
-    """What the batches so far have shown."""
-
-    def __init__(self) -> None:
-        self.batches = 0
-        self._totals = Totals()
-        self._variables: dict[str, Any] = {}
-        self._rows = array.array("q")
-        self._global_norms = array.array("d")
-        self._norms: dict[str, array.array] = {}
-        self._nonfinite: list[int] = []
-
-    def add(self, result: GradientResult, loss_is_finite: bool) -> bool:
-        """Returns whether the batch counts in the statistics."""
+def _survey(steps: Iterator[StepOutputs], bar: keras.utils.Progbar) -> GradientSurvey:
+    """Takes the steps one by one, and keeps only their norms and running totals."""
+    variables: dict[str, keras.Variable] = {}
+    norms: dict[str, array.array] = {}  # Lists would take four times the memory.
+    rows: list[int] = []
+    totals, global_norms, nonfinite = Totals(), [], []
+    for outputs in steps:
+        result, index = outputs.result, len(rows)
         for name, variable in result.variables.items():
-            if name not in self._variables:
+            if name not in variables:
                 _refuse_complex(name, variable)
-                self._variables[name] = variable
-                self._norms[name] = array.array("d", [0.0]) * self.batches
-        for name, norms in self._norms.items():
-            norms.append(result.norms.get(name, 0.0))
-        self._global_norms.append(result.global_norm)
-        self._rows.append(result.rows)
-        finite = math.isfinite(result.global_norm) and loss_is_finite
-        if not finite:
-            self._nonfinite.append(self.batches)
+                variables[name], norms[name] = variable, array.array("d", [0.0]) * index
+        for name in variables:
+            norms[name].append(result.norms.get(name, 0.0))
+        global_norms.append(result.global_norm)
+        rows.append(result.rows)
+        is_finite = math.isfinite(result.global_norm) and outputs.loss_is_finite
+        if not is_finite:
+            nonfinite.append(index)
         elif result.gradients:
-            self._totals.add(result.gradients, result.rows)
-        self.batches += 1
-        return finite
+            totals.add(result.gradients, result.rows)
+        shown = [("gradient_norm", result.global_norm)] if is_finite else []
+        bar.update(index + 1, shown, finalize=False)
+        del outputs, result  # Frees this batch's gradients before the next are made.
+    bar.target = len(rows)
+    bar.update(len(rows), finalize=True)
 
-    def survey(self) -> GradientSurvey:
-        totals = self._totals
-        totals.flush()
-        global_norms = np.array(self._global_norms)
-        rows = np.delete(np.array(self._rows), self._nonfinite)
-        finite_norms = np.delete(global_norms, self._nonfinite)
-        noise = noise_scale(finite_norms, rows, totals.norm_of_weighted_sum())
-        sums, mean_abs = {}, {}
-        for name, variable in self._variables.items():
-            reached = name in totals.sums
-            sums[name] = totals.sums[name] if reached else np.zeros(tuple(variable.shape))
-            mean_abs[name] = totals.absolutes[name] if reached else np.zeros(tuple(variable.shape))
-            mean_abs[name] /= len(rows) or math.nan
-        return GradientSurvey(
-            global_norms=global_norms,
-            norms={name: np.array(norms) for name, norms in self._norms.items()},
-            sums=sums,
-            mean_abs=mean_abs,
-            nonfinite_batches=self._nonfinite,
-            noise_scale=noise,
-            _magnitudes=totals.magnitudes,
-            _variables=self._variables,
-            _samples=sum(self._rows),
-        )
+    totals.flush()
+    finite_norms, finite_rows = np.delete(global_norms, nonfinite), np.delete(rows, nonfinite)
+    zeros = {name: np.zeros(tuple(variable.shape)) for name, variable in variables.items()}
+    absolutes, count = zeros | totals.absolutes, len(finite_rows) or math.nan
+    return GradientSurvey(
+        global_norms=np.array(global_norms, float),
+        norms={name: np.array(by_batch) for name, by_batch in norms.items()},
+        sums=zeros | totals.sums,
+        mean_abs={name: np.asarray(total / count) for name, total in absolutes.items()},
+        nonfinite_batches=nonfinite,
+        noise_scale=noise_scale(finite_norms, finite_rows, totals.norm_of_weighted_sum()),
+        _magnitudes=totals.magnitudes,
+        _variables=variables,
+        _samples=sum(rows),
+    )
 
 
 def _refuse_complex(name: str, variable: keras.Variable) -> None:

@@ -10,57 +10,59 @@ import keras
 import numpy as np
 
 from keras_gradcb._analysis.terms.compile_line import CompileLine
-from keras_gradcb._analysis.terms.gates import OTHER, REGULARIZATION, Term
-from keras_gradcb._analysis.terms.split import Gradient, Share, added_up, norm_of, split
+from keras_gradcb._analysis.terms.gates import OTHER, REGULARIZATION, Part, Term
+from keras_gradcb._analysis.terms.split import Gradient, Splitter, added_up, norm_of
 from keras_gradcb._step import Batch
 from keras_gradcb._utils.names import unique
 from keras_gradcb._utils.rounding import significant
 
-
-@dataclasses.dataclass
-class Part:
-    """One term. Plain values only, so it outlives the model."""
-
-    term: Term
-    value: float
-    norm: float  # On the variables that are compared.
-    has_gradient: bool  # On any.
-    layer: str | None  # That makes its output.
-    inside: Term | None  # The output in whose loss it is marked.
+# Outputs come first, so that they keep their names if another term has the same.
+_ORDER = "output", "marked", "added", OTHER, REGULARIZATION
 
 
 @dataclasses.dataclass
 class Balance:
+    """How the terms of a loss compare on one batch.
+
+    Attributes:
+        parts: The terms, by a name that is unique.
+        cosines: The cosine between two terms' gradients, by their names in both orders.
+        shared: The number of variables that several terms reach. Norms are taken on those, or on
+            all variables if there are none.
+    """
+
     parts: dict[str, Part]
     cosines: dict[tuple[str, str], float]
-    shared: int  # The number of variables that several terms reach.
-    weights: dict[Term, float]  # Of the outputs.
+    shared: int
     compile_line: CompileLine
 
     @property
     def data(self) -> dict[str, Part]:
+        """The terms other than the regularizers."""
         return {name: part for name, part in self.parts.items() if name != REGULARIZATION}
 
     def lowered_to(self, norm: float) -> dict[str, float]:
-        """For an output its new weight, for another term a factor on its present one."""
+        """The weights with which no data term's gradient is larger than `norm`.
+
+        An output gets its new weight, and any other term a factor on its present one.
+        """
+        factors: dict[Term | None, float]
         factors = {p.term: norm / p.norm if p.norm > norm else 1.0 for p in self.data.values()}
-        return {
-            # An output's new weight also acts on the marks in its loss.
-            name: factors[p.term] * self.weights.get(p.term, 1) / factors.get(p.inside, 1)  # type: ignore[arg-type]
-            for name, p in self.data.items()
-        }
+        # An output's new weight also acts on the marks inside its loss.
+        parts = self.data.items()
+        return {name: factors[p.term] * p.weight / factors.get(p.inside, 1) for name, p in parts}
 
     def advice(self, norm: float, as_code: Callable[[str], str]) -> str:
-        """What to write so that no data term's gradient is larger than `norm`."""
-        new = {self.parts[n].term: significant(w, 3) for n, w in self.lowered_to(norm).items()}
-        steps = [
-            f"multiply {_subject(name, part)} by {new[part.term]:g}"
-            for name, part in self.data.items()
-            if part.term.kind != "output" and new[part.term] != 1
-        ]
+        """Says how to get the weights of `lowered_to`. `as_code` formats the `compile` call."""
+        steps, loss_weights = [], {}
+        for name, weight in self.lowered_to(norm).items():
+            part, rounded = self.parts[name], significant(weight, 3)
+            if part.term.kind == "output":
+                loss_weights[part.term.path] = rounded
+            elif rounded != 1:
+                steps.append(f"multiply {_subject(name, part)} by {rounded:g}")
         if any(part.term.kind == "output" and part.norm > norm for part in self.parts.values()):
-            weights = {term.path: new.get(term, old) for term, old in self.weights.items()}
-            line = as_code(self.compile_line.with_weights(weights))
+            line = as_code(self.compile_line.with_weights(loss_weights))
             steps.append(f"compile again, with your other arguments: {line}")
         return ", and ".join(steps)
 
@@ -72,49 +74,28 @@ def _subject(name: str, part: Part) -> str:
 
 
 def measure_balance(model: keras.Model, batch: Batch, compiles: bool) -> Balance:
-    gates, found = split(model, batch, compiles)
-    shares = _by_name(found)
-    reach = collections.Counter(name for _, share in shares.values() for name in share.gradient)
-    compared = {name for name, terms in reach.items() if terms > 1}
-    gradients = {
-        name: {v: array for v, array in share.gradient.items() if v in (compared or reach)}
-        for name, (_, share) in shares.items()
-    }
-    parts = {
-        name: Part(
-            term,
-            share.value,
-            norm_of(gradients[name]),
-            bool(share.gradient),
-            gates.outputs[term].layer if term in gates.outputs else None,
-            gates.inside.get(term),
-        )
-        for name, (term, share) in shares.items()
-    }
+    """Splits a batch's gradient by terms, or raises `CannotSplit`. `compiles` allows compiling."""
+    splitter = Splitter(model, batch, compiles)
+    shares = splitter.split()
+    for name in OTHER, REGULARIZATION:
+        # A mark that has one of these two names joins that term.
+        if same := [p for p in shares if p.term.name == name and p.term.kind in (name, "marked")]:
+            joined = Part(Term(name, name), sum(part.value for part in same))
+            shares[joined] = added_up([shares.pop(part) for part in same], minus={})
+
+    terms_reaching = collections.Counter(variable for g in shares.values() for variable in g)
+    shared = {variable for variable, terms in terms_reaching.items() if terms > 1}
+    for part, gradient in shares.items():
+        part.has_gradient = bool(gradient)
+        part.norm = norm_of({v: gradient[v] for v in gradient if v in shared or not shared})
+
+    ordered = sorted(shares, key=lambda part: _ORDER.index(part.term.kind))
+    parts = dict(zip(unique([part.term.name for part in ordered]), ordered, strict=True))
     cosines = {}
     for a, b in itertools.combinations(parts, 2):
-        lengths = parts[a].norm * parts[b].norm
-        cosine = np.clip(_dot(gradients[a], gradients[b]) / lengths, -1, 1) if lengths else 0.0
-        cosines[a, b] = cosines[b, a] = float(cosine)
-    weights = {term: output.weight for term, output in gates.outputs.items()}
-    losses = {term.path: output.loss for term, output in gates.outputs.items()}
-    return Balance(
-        parts, cosines, len(compared), weights, CompileLine(model, gates.structure, losses)
-    )
-
-
-def _by_name(shares: dict[Term, Share]) -> dict[str, tuple[Term, Share]]:
-    """Outputs first, so that they keep their names. A mark may join one of the two fixed names."""
-    joined: dict[Term, Share] = {}
-    for term, share in shares.items():
-        if term.kind == "marked" and term.name in (REGULARIZATION, OTHER):
-            term = Term(term.name, term.name)
-        value, gradient = joined.get(term, (0.0, {}))
-        joined[term] = Share(value + share.value, added_up([gradient, share.gradient]))
-    kinds = "output", "marked", "added", OTHER, REGULARIZATION
-    terms = sorted(joined, key=lambda term: kinds.index(term.kind))
-    names = unique([term.name for term in terms])
-    return {name: (term, joined[term]) for name, term in zip(names, terms, strict=True)}
+        dot, lengths = _dot(shares[parts[a]], shares[parts[b]]), parts[a].norm * parts[b].norm
+        cosines[a, b] = cosines[b, a] = float(np.clip(dot / lengths, -1, 1)) if lengths else 0.0
+    return Balance(parts, cosines, len(shared), CompileLine(model, splitter.gates))
 
 
 def _dot(a: Gradient, b: Gradient) -> float:

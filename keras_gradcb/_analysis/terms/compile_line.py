@@ -5,20 +5,25 @@ from typing import Any
 
 import keras
 
+from keras_gradcb._analysis.terms.gates import Gates
 from keras_gradcb._keras import private
 
 
 class _Code(str):
+    """Text that is printed without quotes, also inside a list or dict."""
+
     __repr__ = str.__str__
 
 
 class CompileLine:
-    """Keeps only text of the model. Outputs are known by their paths."""
+    """Keeps only text and numbers, so that it can outlive the model. Outputs go by their paths."""
 
-    def __init__(self, model: keras.Model, structure: Any, losses: Mapping[tuple, Any]) -> None:
+    def __init__(self, model: keras.Model, gates: Gates) -> None:
         given = {id(leaf): path for path, leaf in keras.tree.flatten_with_path(model.loss)}
-        self._losses = {path: _source(loss, given) for path, loss in losses.items()}
-        self._structure = structure
+        self._losses = {path: _source(loss, given) for path, (loss, _) in gates.outputs.items()}
+        self._weights = {path: weight for path, (_, weight) in gates.outputs.items()}
+        self._structure = gates.structure
+        # Compiling again would drop the metrics. Only those that were given by name can be written.
         metrics = private(model, "_compile_metrics")
         self._metrics = "".join(
             f", {name}={value!r}"
@@ -27,19 +32,21 @@ class CompileLine:
             and all(isinstance(leaf, str | None) for leaf in keras.tree.flatten(value))
         )
         # Names are safe only if each output has a loss, and a name of its own.
-        names = getattr(model, "output_names", None) or []
+        names = list(getattr(model, "output_names", None) or [])  # Keras' list holds the model.
         paths = [(index,) for index in range(len(names))]
-        is_named = list(losses) == paths and len(set(names)) == len(structure or ()) == len(names)
-        self._names = dict(zip(names, paths, strict=True)) if is_named else {}
+        has_unique_names = len(set(names)) == len(gates.structure or ()) == len(names)
+        self._names = names if has_unique_names and list(gates.outputs) == paths else []
 
     def with_weights(self, weights: Mapping[tuple, float]) -> str:
-        losses, rounded = self._packed(self._losses), self._packed(weights)
-        arguments = f"loss={losses!r}, loss_weights={rounded!r}{self._metrics}"
+        """The call as code. An output that is not in `weights` keeps its weight."""
+        losses, packed = self._packed(self._losses), self._packed({**self._weights, **weights})
+        arguments = f"loss={losses!r}, loss_weights={packed!r}{self._metrics}"
         return f"model.compile(model.optimizer, {arguments})"
 
     def _packed(self, values: Mapping[tuple, Any]) -> Any:
+        """One value for each output, by name or else in the structure that the model returns."""
         if self._names:
-            return {name: values[path] for name, path in self._names.items()}
+            return {name: values[(index,)] for index, name in enumerate(self._names)}
 
         def pack(part: Any, path: tuple) -> Any:
             if path in values or not keras.tree.is_nested(part):
@@ -53,7 +60,7 @@ class CompileLine:
 
 
 def _source(loss: keras.Loss, given: Mapping[int, tuple]) -> str:
-    """A loss that was given by name is written so. An object is taken from the model."""
+    """Code for a loss: its name if it was given by name, and else its place in `model.loss`."""
     path = given.get(id(loss), given.get(id(getattr(loss, "fn", loss))))
     if path is None:
         return loss.name

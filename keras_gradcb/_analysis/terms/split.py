@@ -1,120 +1,122 @@
-"""Measures each term's share of the gradient, in one dry run for each."""
+"""Measures each term's share of the gradient: what opening its gate adds in a dry run."""
 
-import contextlib
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_gradcb._analysis.data import widened
 from keras_gradcb._analysis.dry_run import DryRun
-from keras_gradcb._analysis.terms.gates import OTHER, Gates, Setting, Term
+from keras_gradcb._analysis.recording import compiling_pays
+from keras_gradcb._analysis.terms.gates import OTHER, GateFactors, Gates, Part, Term
 from keras_gradcb._backend import backend, backend_module
-from keras_gradcb._step import Batch, array_norm
+from keras_gradcb._step import Batch, GradientResult, array_norm
 
-Gradient = dict[str, np.ndarray]  # By variable, without those that are all zeros.
-_ALL_OPEN, _UNMARKED_OPEN, _ALL_CLOSED = Setting(1, 1), Setting(0, 1), Setting(0, 0)
-_TOLERANCE = 0.05  # Of the sum, which in bfloat16 is off by a percent.
+Gradient = dict[str, np.ndarray]  # By variable's name, without those that are all zeros.
+_ALL_OPEN, _UNMARKED_OPEN, _ALL_CLOSED = GateFactors(1, 1), GateFactors(0, 1), GateFactors(0, 0)
+_TOLERANCE = 0.05  # Of the shares' sum, which in bfloat16 is off by a percent.
+# A share below this fraction of the gradient that it is added to loses digits in rounding.
+_SMALLEST_FRACTION = 1 / 8
+# It is then measured again with a larger factor. These reach a share a billion times smaller.
 _BOOSTS, _LARGEST_BOOST = 3, 1024.0
 
 
 class CannotSplit(ValueError):
-    """Its text says why."""
+    """The gradient cannot be split by terms. The message says why."""
 
 
-class Share(NamedTuple):
-    value: float
-    gradient: Gradient
-
-
-def split(model: keras.Model, batch: Batch, compiles: bool) -> tuple[Gates, dict[Term, Share]]:
-    """A mark keeps what passes through it, so the terms around it have only the rest."""
-    runs = _Runs(model, batch, compiles)
-    total, _ = runs.run(_ALL_OPEN)
-    gates = runs.gates
-    values = {term: sum(gates.values[term].values() or [math.nan]) for term in gates.terms}
-    if not math.isfinite(norm_of(total)):
-        shown = ", ".join(f"'{term.name}' is {value:.3g}" for term, value in values.items())
-        raise CannotSplit(
-            "The gradient holds NaN or Inf, so it cannot be split by terms. `locate_nonfinite` "
-            f"says where that begins. {shown}".strip()
-        )
-    has_marks = any(term.kind == "marked" for term in values)
-    rest = runs.run(_ALL_CLOSED)[0] if values else total
-    unmarked = runs.run(_UNMARKED_OPEN)[0] if has_marks else total
-    shares, largest = {}, (0.0, _ALL_CLOSED, rest, Gradient())
-    for index, (term, value) in enumerate(values.items()):
-        setting, base = (_UNMARKED_OPEN, unmarked) if term.kind == "marked" else (_ALL_CLOSED, rest)
-        setting = setting._replace(chosen=index)
-        gradient = runs.isolate(setting, base)
-        largest = max(largest, (norm_of(gradient), setting, base, gradient), key=lambda x: x[0])
-        if not gradient and has_marks:
-            # It may be within a mark, or consist of marks.
-            around = _ALL_OPEN._replace(chosen=index)
-            gradient = runs.isolate(around, runs.run(around)[0])
-            if gradient and term.kind != "marked":
-                continue
-        shares[term] = Share(value, gradient)
-    if rest:
-        loss = runs.run(_ALL_CLOSED._replace(keeps_values=0))[1]
-        shares[Term(OTHER, OTHER)] = Share(math.nan if loss is None else loss, rest)
-
-    # A step that clips by itself can still add up, if one term is nearly all of it.
-    _, setting, base, gradient = largest
-    doubled = runs.run(setting._replace(factor=2))[0] if gradient else base
-    parts = [share.gradient for share in shares.values()]
-    if not (_adds_up(parts, total) and _adds_up([base, gradient, gradient], doubled)):
-        raise CannotSplit(
-            "The terms' gradients do not add up to the step's. That happens if `train_step` clips "
-            "or projects the gradients itself, if it draws random numbers that cannot be repeated, "
-            "or if a marked value counts both alone and within another mark. Leave clipping to "
-            "the optimizer, draw with a `keras.random.SeedGenerator`, and mark each value once."
-        )
-    return gates, shares
-
-
-class _Runs:
-    """Each run starts from the same state, and so has the same dropout masks."""
+class Splitter:
+    """Makes the dry runs. Each starts from the same state, and so has the same dropout masks."""
 
     def __init__(self, model: keras.Model, batch: Batch, compiles: bool) -> None:
-        self.gates, self._batch, self._taps = Gates(model), batch, backend_module("taps")
-        repeating = self._taps.repeating_draws()
+        self.gates, self._batch = Gates(model), batch
+        compiled = compiles and compiling_pays(model)
+        self._dry_run = DryRun(model, True, compiled, self.gates.around_step)
 
-        @contextlib.contextmanager
-        def enclose(numbers: Any) -> Any:
-            with self.gates.in_place(numbers), repeating():
-                yield
+    def split(self) -> dict[Part, Gradient]:
+        """Each term's share. What passes through a mark is the mark's, not the enclosing term's."""
+        total = self._gradient(_ALL_OPEN)
+        parts = list(self.gates.parts.values())
+        for part in parts:
+            part.value = sum(self.gates.values[part.term].values() or [math.nan])
+        if not math.isfinite(norm_of(total)):
+            shown = ", ".join(f"'{part.term.name}' is {part.value:.3g}" for part in parts)
+            raise CannotSplit(
+                "The gradient holds NaN or Inf, so it cannot be split by terms. `locate_nonfinite` "
+                f"says where that begins. {shown}".strip()
+            )
+        has_marks = any(part.term.kind == "marked" for part in parts)
+        rest = self._gradient(_ALL_CLOSED) if parts else total
+        unmarked = self._gradient(_UNMARKED_OPEN) if has_marks else total
+        shares, runs = {}, []
+        for index, part in enumerate(parts):
+            # A mark's gradient may have to pass the gate of an output as well.
+            is_marked = part.term.kind == "marked"
+            factors, base = (_UNMARKED_OPEN, unmarked) if is_marked else (_ALL_CLOSED, rest)
+            if gradient := self._isolate(factors._replace(chosen=index), base):
+                runs.append((gradient, factors._replace(chosen=index, factor=2), base))
+            elif has_marks:
+                # It may be within a mark, or consist of marks, which then take its place.
+                others_open = _ALL_OPEN._replace(chosen=index)
+                gradient = self._isolate(others_open, self._gradient(others_open))
+                if gradient and not is_marked:
+                    continue
+            shares[part] = gradient
+        if rest:
+            loss = self._run(_ALL_CLOSED._replace(keeps_values=0)).loss
+            shares[Part(Term(OTHER, OTHER), math.nan if loss is None else loss)] = rest
+        if not (self._is_linear(runs) and _adds_up(list(shares.values()), total)):
+            raise CannotSplit(
+                "The terms' gradients do not add up to the step's. That happens if `train_step` "
+                "clips or projects the gradients itself, if it draws random numbers that cannot be "
+                "repeated, or if a marked value counts both alone and within another mark. Leave "
+                "clipping to the optimizer, draw with a `keras.random.SeedGenerator`, and mark "
+                "each value once."
+            )
+        return shares
 
-        compiled = compiles and self._taps.COMPILING_PAYS and bool(model.jit_compile)
-        self._dry_run = DryRun(model, True, compiled, enclose)
+    def _is_linear(self, runs: list[tuple[Gradient, GateFactors, Gradient]]) -> bool:
+        """Whether the largest share doubles with its factor.
 
-    def run(self, setting: Setting) -> tuple[Gradient, float | None]:
-        share = None
-        while share != self._dry_run.scale_share:  # Answering an overflow has moved the seeds on.
-            share = self._dry_run.scale_share
-            self.gates.values.clear()
-            with self._dry_run as dry_run, self._taps.session():
-                result = dry_run.run(self._batch, setting).result
-        found = (item for item in result.gradients.items() if result.norms[item[0]] != 0)
-        return {name: _host_copy(gradient) for name, gradient in found}, result.loss
+        The shares of a step that clips by itself can still add up, if one is nearly all of it.
+        `runs` has each share, the factors that double it, and the gradient that it is added to.
+        """
+        if not runs:
+            return True
+        share, doubling, base = max(runs, key=lambda run: norm_of(run[0]))
+        return _adds_up([base, share, share], self._gradient(doubling))
 
-    def isolate(self, setting: Setting, base: Gradient) -> Gradient:
-        """What opening the chosen gate adds to `base`. If that is small beside `base`, it would be
-        lost in rounding, and so it is amplified."""
+    def _isolate(self, factors: GateFactors, base: Gradient) -> Gradient:
+        """What opening the chosen gate adds to `base`, which is the gradient with it closed."""
         factor, share, wanted = 1.0, Gradient(), norm_of(base)
         for _ in range(1 + _BOOSTS):
-            added = added_up([self.run(setting._replace(factor=factor))[0], base], [1, -1])
+            added = added_up([self._gradient(factors._replace(factor=factor))], minus=base)
             if not math.isfinite(size := norm_of(added)):
                 break
             share = {name: array / factor for name, array in added.items()}
-            if 8 * size >= wanted:
+            if size >= _SMALLEST_FRACTION * wanted:
                 break
+            # A power of two adds no rounding of its own.
             factor *= 2.0 ** round(math.log2(wanted / max(size, wanted / _LARGEST_BOOST)))
         return share
 
+    def _gradient(self, factors: GateFactors) -> Gradient:
+        result = self._run(factors)
+        return {name: _to_host(g) for name, g in result.gradients.items() if result.norms[name]}
 
-def _host_copy(gradient: Any) -> np.ndarray:
+    def _run(self, factors: GateFactors) -> GradientResult:
+        # A run that had to lower the loss scale has moved the seeds on, so it is made again.
+        scale = None
+        while scale != self._dry_run.scale_share:
+            scale = self._dry_run.scale_share
+            self.gates.values.clear()
+            with self._dry_run as dry_run, backend_module("taps").session():
+                result = dry_run.run(self._batch, factors).result
+        return result
+
+
+def _to_host(gradient: Any) -> np.ndarray:
     array = backend().to_host(gradient)
     return np.stack([array.real, array.imag]) if np.iscomplexobj(array) else widened(array)
 
@@ -124,14 +126,13 @@ def norm_of(gradient: Gradient) -> float:
 
 
 @np.errstate(all="ignore")
-def added_up(gradients: list[Gradient], signs: list[int] | None = None) -> Gradient:
-    total: Gradient = {}
-    for gradient, sign in zip(gradients, signs or [1] * len(gradients), strict=True):
-        for name, array in gradient.items():
-            total[name] = np.asarray(total.get(name, 0) + sign * array)
-    return {name: array for name, array in total.items() if array.any()}
+def added_up(gradients: list[Gradient], minus: Gradient) -> Gradient:
+    """The sum of some gradients, less another."""
+    total = {name: -array for name, array in minus.items()}
+    for gradient in gradients:
+        total |= {name: total.get(name, 0) + array for name, array in gradient.items()}
+    return {name: np.asarray(array) for name, array in total.items() if array.any()}
 
 
-def _adds_up(parts: list[Gradient], whole: Gradient) -> bool:
-    error = norm_of(added_up([*parts, whole], [*[1] * len(parts), -1]))
-    return error <= _TOLERANCE * sum(map(norm_of, parts))
+def _adds_up(shares: list[Gradient], whole: Gradient) -> bool:
+    return norm_of(added_up(shares, minus=whole)) <= _TOLERANCE * sum(map(norm_of, shares))

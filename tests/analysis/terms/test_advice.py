@@ -1,5 +1,6 @@
 """What `loss_gradients` says, suggests and draws."""
 
+import pickle
 import re
 
 import keras
@@ -57,6 +58,12 @@ def test_the_suggested_weights_go_into_compile_and_only_lower():
     assert weights["narrow"] == 3 and weights["wide"] < 0.1
     norms = loss_gradients(compiled(model, losses, loss_weights=weights), X, y).norms
     assert norms["wide"] == pytest.approx(norms["narrow"], rel=1e-4)
+
+
+def test_the_result_can_be_pickled_without_its_model():
+    terms = loss_gradients(compiled(two_heads(), ["mse", "mse"]), X, [1000 * Y, Y])
+    assert b"keras.src" not in pickle.dumps(terms)
+    assert str(pickle.loads(pickle.dumps(terms))) == str(terms)
 
 
 def test_a_marked_terms_suggestion_is_a_factor_on_its_weight():

@@ -203,7 +203,7 @@ class MaskedAttention(layers.Layer):
     ("function", "value", "phase"),
     [(ops.log, -1.0, "forward"), (ops.sqrt, 0.0, "backward"), (ops.tanh, None, None)],
 )
-def test_minus_infinity_mask_is_not_accused(mask_is_input, function, value, phase):
+def test_minus_infinity_mask_is_not_blamed(mask_is_input, function, value, phase):
     inputs = [keras.Input([4]), keras.Input([4])]
     make_mask = Apply(lambda m: ops.where(m < 0, -np.inf, 0.0), name="mask")
     bias = inputs[1] if mask_is_input else make_mask(inputs[1])
@@ -216,7 +216,7 @@ def test_minus_infinity_mask_is_not_accused(mask_is_input, function, value, phas
     assert (origin and place(origin)) == (phase and (phase, "attention", ROWS))
 
 
-def test_missing_values_that_the_model_fills_in_are_not_accused():
+def test_missing_values_that_the_model_fills_in_are_not_blamed():
     fill = Apply(lambda x: ops.where(ops.isnan(x), 1.0, x))
     body = [fill, identity_dense("a"), Apply(ops.log, name="log"), layers.Dense(3)]
     model = keras.Sequential([keras.Input([4]), *body])
@@ -226,7 +226,7 @@ def test_missing_values_that_the_model_fills_in_are_not_accused():
     assert place(gradcb.locate_nonfinite(model, x, y)) == ("forward", "log", ROWS)
 
 
-def test_infinite_slope_that_a_where_blocks_is_not_accused():
+def test_infinite_slope_that_a_where_blocks_is_not_blamed():
     body = [identity_dense("a"), Apply(ops.sqrt, name="guilty"), identity_dense("b")]
     body += [Apply(lambda x: ops.where(x < 1.2, x + 1, 0.0)), Apply(ops.sqrt, name="innocent")]
     model = keras.Sequential([keras.Input([4]), *body, layers.Dense(3)])
@@ -235,7 +235,7 @@ def test_infinite_slope_that_a_where_blocks_is_not_accused():
     assert place(origin) == ("backward", "guilty", ROWS)
 
 
-def test_overflow_that_the_loss_scaler_can_answer_is_not_accused():
+def test_overflow_that_the_loss_scaler_can_handle_is_not_blamed():
     model = keras.Sequential([keras.Input([4]), layers.Dense(3, dtype="mixed_float16")])
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**24)
     model.compile(optimizer, "mse")

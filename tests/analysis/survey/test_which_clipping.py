@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs" / "clipping.md"
+PAGE = pathlib.Path(__file__).parents[3] / "docs" / "clipping.md"
 GRADIENT = np.array([2, 1, 2], "float32")
 
 

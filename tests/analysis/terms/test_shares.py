@@ -243,3 +243,15 @@ def test_a_dataset_gives_its_first_batch():
     batches = ((X + i, Y) for i in range(3))
     assert loss_gradients(marked(), batches).norms == loss_gradients(marked(), X, Y).norms
     assert gradcb.LossGradients is type(loss_gradients(marked(), X, Y, batch_size=2))
+
+
+@on_one_backend
+def test_a_mark_named_other_joins_the_unmarked_rest():
+    def loss(model, x, y, y_pred):
+        half = ops.mean(y_pred**4) / 2
+        return loss_term("fit", ops.mean((y_pred - y) ** 2)) + loss_term("other", half) + half
+
+    terms, expected = (loss_gradients(m, X, Y) for m in (compiled(OwnLoss(loss)), marked()))
+    assert list(terms.norms) == ["fit", "other"]
+    assert terms.norms["other"] == pytest.approx(expected.norms["size"], rel=1e-4)
+    assert terms.losses["other"] == pytest.approx(expected.losses["size"], rel=1e-4)
