@@ -1,1 +1,1 @@
-"""A log that is read back: its numbers, its story and its page."""
+"""A log that is read back: its numbers, its summary and its page."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_gradcb._log import files, reader, runs, tags
 from keras_gradcb._summary import page, plot, words
-from keras_gradcb._summary.course import Course
+from keras_gradcb._summary.logged_run import LoggedRun
 from keras_gradcb._utils import arguments, storage
 from keras_gradcb._utils.names import listed
 
@@ -19,17 +19,30 @@ _QUICK_BYTES = 20 << 20  # A smaller log is read before a progress bar could be.
 
 
 class GradientLog:
-    """A run as its log shows it. Print it for the run's story.
+    """A run as its log shows it. `read_log` returns one.
+
+    Print it for a summary of the run. As the value of a notebook cell, it shows the page that
+    `save` writes.
 
     Attributes:
         name: The folder that was read.
-        steps: All steps that have a value.
-        global_norms, losses, learning_rates: One value for each of `steps`, or NaN.
-        scalars: Tag to `(steps, values)`.
-        histograms: Tag to `(steps, values)`. A value has a row for each bucket: its left edge, its
-            right edge and its count.
+        steps: An array of all steps that have a value.
+        global_norms, losses, learning_rates: Arrays with a value for each of `steps`. It is NaN
+            where the log has none, as for the loss of a skipped batch.
+        scalars: A dict from each tag to `(steps, values)`.
+        histograms: A dict from each tag to `(steps, values)`. A value has a row for each bucket:
+            its left edge, its right edge and its count.
         events: `(step, text)` for each spike, skip, rewind, NaN, finding, stop and resume.
-        history: Keras' epoch logs, as in `History.history`. Values that are no number are left out.
+        history: Keras' epoch logs, as in `History.history`, without values that are no number.
+            Empty if the log has none.
+
+    Example:
+
+    ```python
+    model.fit(x, y, epochs=3, callbacks=[gradcb.GradientTensorBoard("logs")])
+    log = gradcb.read_log("logs")
+    print("The largest norm was at step", log.steps[np.nanargmax(log.global_norms)])
+    ```
     """
 
     def __init__(self, name: str, contents: reader.Contents) -> None:
@@ -57,23 +70,62 @@ class GradientLog:
         self.global_norms, self.losses, self.learning_rates = map(
             self._column, (tags.GLOBAL_NORM, tags.LOSS, tags.RATE)
         )
+        # A fit draws its picture again and again, and only its last is kept.
         drawn = contents.others.get(tags.LAYERS, reader.Series([]))
         fits = np.searchsorted(contents.starts, drawn.steps, "right")
         self._pictures = list(dict(zip(fits, drawn.values, strict=True)).values())
 
     def to_frame(self) -> Any:
-        """Returns a pandas table, with a row for each step and a column for each scalar tag."""
+        """Makes a table of all scalars. This needs pandas.
+
+        Returns:
+            A `pandas.DataFrame` with a row for each step and a column for each tag.
+
+        Example:
+
+        ```python
+        model.fit(x, y, callbacks=[gradcb.GradientTensorBoard("logs")])
+        gradcb.read_log("logs").to_frame().to_csv("run.csv")
+        ```
+        """
         import pandas
 
         columns = {tag: self._column(tag) for tag in self.scalars}
         return pandas.DataFrame(columns, pandas.Index(self.steps, name="step"))
 
     def plot(self) -> Any:
-        """Returns a Matplotlib figure of the loss, the global norm and the learning rate."""
+        """Draws the loss, the global norm and the learning rate. This needs the `plot` extra.
+
+        Returns:
+            A Matplotlib figure.
+
+        Raises:
+            ValueError: If the log has no step yet.
+
+        Example:
+
+        ```python
+        model.fit(x, y, callbacks=[gradcb.GradientTensorBoard("logs")])
+        gradcb.read_log("logs").plot().savefig("run.png")
+        ```
+        """
         return plot.curves([course_of(self)])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the story, the pictures and the events as one self-contained HTML page."""
+        """Writes the summary, the curves, the norms by layer and the events as one HTML page.
+
+        The page needs no other file. Without the `plot` extra, the curves are left out.
+
+        Args:
+            path: The file to write.
+
+        Example:
+
+        ```python
+        model.fit(x, y, callbacks=[gradcb.GradientTensorBoard("logs")])
+        gradcb.read_log("logs").save("run.html")
+        ```
+        """
         Path(path).write_text(page.document([course_of(self)]), encoding="utf-8")
 
     def _repr_html_(self) -> str:
@@ -93,16 +145,25 @@ class GradientLog:
         return column
 
 
-def course_of(log: GradientLog) -> Course:
-    return Course(log.name, log.steps, log.scalars, log.events, vars(log)["_pictures"])
+def course_of(log: GradientLog) -> LoggedRun:
+    return LoggedRun(log.name, log.steps, log.scalars, log.events, vars(log)["_pictures"])
 
 
 def read_log(log_dir: str | os.PathLike[str]) -> GradientLog:
-    """Reads what `GradientTensorBoard` wrote, unsampled. The run may still be going on.
+    """Reads what `GradientTensorBoard` wrote, without sampling. No model is needed.
+
+    A log that is still being written, or was cut off by a kill, is read as far as it is complete.
+    A large one is read with a progress bar.
 
     Args:
         log_dir: The folder or URL that the callback was given, for its newest run. For another,
             give that run's own folder, such as `logs/gradients`.
+
+    Returns:
+        A `GradientLog`. Print it for a summary of the run.
+
+    Raises:
+        FileNotFoundError: If the folder holds no such log. The message lists the runs near it.
 
     Example:
 
@@ -130,13 +191,12 @@ def read_log(log_dir: str | os.PathLike[str]) -> GradientLog:
 def read_all(log_dir: str) -> list[GradientLog]:
     """Every run in the folder, with the newest last."""
     names = list(runs.runs_in(storage.resolved(log_dir)))
-    return (
-        [read_log(runs.folder_of(log_dir, n)) for n in names] if names[1:] else [read_log(log_dir)]
-    )
+    folders = [runs.folder_of(log_dir, name) for name in names] if len(names) > 1 else [log_dir]
+    return list(map(read_log, folders))
 
 
 def _runs_near(folder: str) -> list[str]:
-    """A few levels down, or else beside it."""
+    """The folders with a log that lie a few levels below this one, or else beside it."""
     for root in folder, os.path.dirname(os.path.normpath(folder)):
         start = glob.escape(os.path.join(root, ""))
         patterns = (f"{start}{'*/' * depth}{runs.FIRST}/*tfevents*" for depth in range(4))

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from keras_gradcb._log import tags
-from keras_gradcb._summary.course import Course
+from keras_gradcb._summary.logged_run import LoggedRun
 from keras_gradcb._utils import figures
 
 _PANELS = {tags.LOSS: "loss", tags.GLOBAL_NORM: "global norm", tags.RATE: "learning rate"}
 _MOST_POINTS = 1500
-_WIDEST_RISE = 1e4  # Over a run's usual level. An explosion must not flatten all else.
+_WIDEST_RISE = 1e4  # Over a run's first values. An explosion must not flatten all else.
 
 
-def curves(runs: Sequence[Course]) -> Any:
+def curves(runs: Sequence[LoggedRun]) -> Any:
     shown = [tag for tag in _PANELS if any(tag in run.scalars for run in runs)]
     if not shown:
         raise ValueError("There is nothing to plot yet, as the log has no step.")
@@ -30,12 +30,12 @@ def curves(runs: Sequence[Course]) -> Any:
     if len(runs) > 1:
         names = [figures.plain(figures.shortened(run.name, 40)) for run in runs]
         figure.legend(lines, names, loc="outside upper center", ncols=3, frameon=False)
-    if any(run.onset for run in runs):
+    if any(run.failure_step for run in runs):
         panels[0].set_title("dashed: where it went wrong", loc="right", fontsize=9)
     return figure
 
 
-def _draw(axes: Any, run: Course, tag: str, colour: str) -> Any:
+def _draw(axes: Any, run: LoggedRun, tag: str, colour: str) -> Any:
     """A long curve keeps the lowest and the highest value of each group of steps."""
     steps, values = run.curve(tag)
     values = np.where(np.isfinite(values), values, np.nan)
@@ -43,8 +43,8 @@ def _draw(axes: Any, run: Course, tag: str, colour: str) -> Any:
         starts = np.arange(0, len(steps), math.ceil(2 * len(steps) / _MOST_POINTS))
         ranges = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
         steps, values = steps[starts].repeat(2), np.transpose(ranges).ravel()
-    if run.onset:
-        axes.axvline(run.onset, color=colour, linestyle="--", linewidth=1)
+    if run.failure_step:
+        axes.axvline(run.failure_step, color=colour, linestyle="--", linewidth=1)
     axes.update_datalim([(step, 0) for step in run.steps[-1:]], updatey=False)
     marker = "." if len(steps) < 50 else ""
     return axes.plot(steps, values, color=colour, linewidth=0.9, alpha=0.85, marker=marker)[0]

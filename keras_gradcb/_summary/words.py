@@ -1,4 +1,4 @@
-"""A run's story, and a comparison of several."""
+"""A run's summary in sentences, and a table that compares several runs."""
 
 import collections
 import math
@@ -8,41 +8,41 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from keras_gradcb._log import tags
-from keras_gradcb._summary.course import Course
+from keras_gradcb._summary.logged_run import LoggedRun
 from keras_gradcb._utils.names import count
 
-_FIRST_EVENTS, _LAST_EVENTS = 6, 4
+_FIRST_EVENTS, _LAST_EVENTS, _MOST_SPIKES = 6, 4, 8  # That are shown.
 
 
-def story(run: Course) -> str:
+def story(run: LoggedRun) -> str:
     lines = [_wrapped(sentence, "") for sentence in (headline(run), *sentences(run))]
     events = [_wrapped(f"Step {step:,}: {text}", "  ") for step, text in run.events]
     if (hidden := len(events) - _FIRST_EVENTS - _LAST_EVENTS) > 1:
         events[_FIRST_EVENTS:-_LAST_EVENTS] = [f"  ... and {hidden:,} more, in `events` ..."]
-    return "\n".join([*lines, *["Events:"] * bool(events), *events])
+    return "\n".join([*lines, "Events:", *events] if events else lines)
 
 
-def headline(run: Course) -> str:
+def headline(run: LoggedRun) -> str:
     if not len(run.steps):
         return f"Run '{run.name}' has no step yet."
     return f"Run '{run.name}': steps {run.steps[0]:,} to {run.steps[-1]:,}."
 
 
-def sentences(run: Course) -> list[str]:
+def sentences(run: LoggedRun) -> list[str]:
     if not len(run.steps):
         return []
-    parts = _trouble(run), _course(run, "Loss", tags.LOSS), _norm(run), _rate(run), _spikes(run)
+    parts = _failure(run), _levels(run, "Loss", tags.LOSS), _norm(run), _rate(run), _spikes(run)
     return list(filter(None, parts))
 
 
-def comparison(runs: Sequence[Course]) -> list[list[str]]:
-    """A table with a column for each run."""
+def comparison(runs: Sequence[LoggedRun]) -> list[list[str]]:
+    """The rows of a table with a column for each run."""
     columns = [_facts(run) for run in runs]
     rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
     return [["", *(run.name for run in runs)], *rows]
 
 
-def _facts(run: Course) -> dict[str, str]:
+def _facts(run: LoggedRun) -> dict[str, str]:
     def of(function: Callable, values: np.ndarray) -> str:
         return _number(function(values)) if len(values) else "-"
 
@@ -59,12 +59,12 @@ def _facts(run: Course) -> dict[str, str]:
         "Highest rate": of(np.max, rates),
         "Last rate": of(np.max, rates[-1:]),
         "Spikes": f"{len(run.spikes):,}",
-        "Went wrong at": "-" if run.onset is None else f"step {run.onset:,}",
+        "Went wrong at": "-" if run.failure_step is None else f"step {run.failure_step:,}",
     }
 
 
-def _trouble(run: Course) -> str:
-    if (step := run.onset) is None:
+def _failure(run: LoggedRun) -> str:
+    if (step := run.failure_step) is None:
         return ""
     text, rate = f"It went wrong at step {step:,}", run.at(tags.RATE, step)
     text += "" if math.isnan(rate) else f", at a learning rate of {rate:.3g}"
@@ -76,7 +76,7 @@ def _trouble(run: Course) -> str:
     return text
 
 
-def _course(run: Course, label: str, tag: str) -> str:
+def _levels(run: LoggedRun, label: str, tag: str) -> str:
     (steps, levels), values = run.medians(tag), run.curve(tag)[1]
     if not len(levels):
         return ""
@@ -86,11 +86,9 @@ def _course(run: Course, label: str, tag: str) -> str:
     return f"{text}{_number(levels[-1])} at the end."
 
 
-def _norm(run: Course) -> str:
-    (steps, norms), text = (
-        run.curve(tags.GLOBAL_NORM),
-        _course(run, "Global norm", tags.GLOBAL_NORM),
-    )
+def _norm(run: LoggedRun) -> str:
+    steps, norms = run.curve(tags.GLOBAL_NORM)
+    text = _levels(run, "Global norm", tags.GLOBAL_NORM)
     if (is_finite := np.isfinite(norms)).any():
         index = np.where(is_finite, norms, -1).argmax()
         text += f" The largest was {norms[index]:.3g}, at step {steps[index]:,}."
@@ -100,7 +98,7 @@ def _norm(run: Course) -> str:
     return text.strip()
 
 
-def _rate(run: Course) -> str:
+def _rate(run: LoggedRun) -> str:
     steps, rates = run.curve(tags.RATE)
     if not len(rates):
         return ""
@@ -112,10 +110,10 @@ def _rate(run: Course) -> str:
     return f"{text}{rates[-1]:.3g} at the end."
 
 
-def _spikes(run: Course) -> str:
+def _spikes(run: LoggedRun) -> str:
     if not (steps := run.spikes):
         return "No spike."
-    shown = ", ".join(map(str, steps[:8])) + ", ..." * (len(steps) > 8)
+    shown = ", ".join(map(str, steps[:_MOST_SPIKES])) + ", ..." * (len(steps) > _MOST_SPIKES)
     text = f"{count(len(steps), 'spike')}, at step{'s' * (len(steps) > 1)} {shown}."
     if layers := collections.Counter(filter(None, map(run.largest_layer, steps))):
         most = ", ".join(f"'{layer}' ({number})" for layer, number in layers.most_common(3))

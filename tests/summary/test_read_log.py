@@ -1,4 +1,4 @@
-"""`read_log`, its story and its page."""
+"""`read_log`, its summary and its page."""
 
 import html
 import os
@@ -14,6 +14,7 @@ from recovery_helpers import Preempt, Preempted, Wreck
 
 import keras_gradcb as gradcb
 from keras_gradcb.__main__ import main
+from keras_gradcb._log import tags
 from keras_gradcb._log.writer import EventLog
 
 pytestmark = on_one_backend
@@ -66,7 +67,7 @@ def test_a_step_that_was_written_again_counts_once(tmp_path):
     assert log.events == [(4, "The run was resumed here. It replaces steps 4 to 5.")]
 
 
-def test_a_log_that_is_torn_anywhere_reads_up_to_there(tmp_path):
+def test_a_log_that_is_cut_off_anywhere_reads_up_to_there(tmp_path):
     whole = logged(tmp_path)
     (path,) = tmp_path.glob("gradients/*")
     lengths = []
@@ -81,7 +82,7 @@ def test_a_log_that_is_torn_anywhere_reads_up_to_there(tmp_path):
 
 
 def test_a_remote_log():
-    assert list(logged("memory://story").steps) == [1, 2, 3, 4, 5, 6]
+    assert list(logged("memory://summary").steps) == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_folder_without_a_log_lists_the_runs_near_it(tmp_path, capsys):
@@ -97,7 +98,7 @@ def test_a_folder_without_a_log_lists_the_runs_near_it(tmp_path, capsys):
     assert "There is no run near it" in capsys.readouterr().err
 
 
-def test_the_story_says_when_where_and_at_what_rate_and_compares(tmp_path, capsys):
+def test_the_summary_says_when_where_and_at_what_rate_and_compares(tmp_path, capsys):
     name = "<b>&head"
     rate = keras.optimizers.schedules.PiecewiseConstantDecay([59], [0.05, 0.07])
     model = dense_model(SGD(rate), [keras.layers.Dense(4, name=name)])
@@ -120,8 +121,8 @@ def test_a_slow_divergence_is_placed_by_the_next_norms_that_were_logged(tmp_path
         if step % 100 == 0:
             log.write(step, {"gradient_norm/a/kernel": 150, "gradient_norm/b/kernel": step})
     log.flush()
-    story = " ".join(str(gradcb.read_log(tmp_path)).split())
-    assert re.search("went wrong at step 1.., .* at step 200 was largest in 'b'", story)
+    summary = " ".join(str(gradcb.read_log(tmp_path)).split())
+    assert re.search("went wrong at step 1.., .* at step 200 was largest in 'b'", summary)
 
 
 def test_a_run_that_ends_in_an_error_went_wrong_and_a_noisy_one_did_not(tmp_path):
@@ -137,8 +138,33 @@ def test_a_run_that_ends_in_an_error_went_wrong_and_a_noisy_one_did_not(tmp_path
         assert "went wrong" not in str(gradcb.read_log(tmp_path / str(seed)))
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "GradientNaNCheck ended the run. Step 50: the loss is NaN.",
+        "GradientRecovery gave up. 100 batches in a row were skipped.",
+    ],
+)
+def test_events_are_known_by_the_texts_that_stored_logs_have(ending, tmp_path):
+    events = {
+        5: "Spike: the gradient holds NaN or Inf.",
+        9: "GradientRecovery skipped step 9: its norm is 900, where 1 is typical.",
+        50: ending,
+    }
+    log = EventLog(f"{tmp_path}/gradients")
+    for step in range(1, 51):
+        log.write(step, {"_overview/loss": 1.0, tags.PEAK: 1.0})
+        if step in events:
+            log.write(step, {"_overview/events": events[step]})
+    log.flush()
+    summary = str(gradcb.read_log(tmp_path))
+    assert "2 spikes, at steps 5, 9." in summary and "went wrong at step 50" in summary
+
+
 def test_a_spike_that_passes_is_no_failure(tmp_path):
     model, x, y = scripted([1] * 30 + [500] + [1] * 30, SGD(0.0))
     fit(model, x, y, gradcb.GradientTensorBoard(tmp_path), batch_size=1)
-    story = str(gradcb.read_log(tmp_path))
-    assert "1 spike, at step 31. Largest in 'm/linear' (1)." in story and "went wrong" not in story
+    summary = str(gradcb.read_log(tmp_path))
+    assert (
+        "1 spike, at step 31. Largest in 'm/linear' (1)." in summary and "went wrong" not in summary
+    )
