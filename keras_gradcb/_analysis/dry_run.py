@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.data import preserving_generators
+from keras_gradcb._analysis.saved_state import preserving
 from keras_gradcb._backend import backend, backend_module
-from keras_gradcb._keras import internals, optimizers, patches
+from keras_gradcb._keras import optimizers, patches
 from keras_gradcb._step import (
     NO_GRADIENTS,
     Batch,
@@ -21,14 +21,22 @@ from keras_gradcb._step import (
 )
 from keras_gradcb._step.rules import Dry
 
-_MOST_TRIES = 33
+# After an overflow the loss scale is divided by this. So many runs bring any float32 down to 1.
+_SCALE_STEP, _MOST_RUNS = 16.0, 33
 
 
 class DryRun(contextlib.ExitStack):
-    """A context in which steps run with every update withheld, and which leaves no trace.
+    """A context in which steps run with every update skipped, and which leaves no trace.
 
-    `enclose` makes a context for each run of `train_step` itself, from the numbers that `run` was
-    given. Unless it `retraces`, one compilation serves each time that the context is entered.
+    Args:
+        training: If false, the step's `training=True` is turned into `False`.
+        compiled: Whether the step is compiled as in `fit`, or runs eagerly.
+        enclose: Makes a context for each call of `train_step`, from the numbers that `run` got.
+        retraces: Whether each run is compiled anew. If not, one compilation serves all of them,
+            also when the context is entered again.
+
+    Attributes:
+        scale_share: The share of the optimizer's loss scale that is used. Overflows lower it.
     """
 
     def __init__(
@@ -53,7 +61,7 @@ class DryRun(contextlib.ExitStack):
         self._mode = training, compiled
         self._retraces = compiled and retraces
         self._function: Callable[..., StepOutputs] | None = None
-        self.scale_share = 1.0  # Of the loss scale, what is left after answering overflows.
+        self.scale_share = 1.0
         self._weights: list[keras.Variable] = []
 
     def __enter__(self) -> "DryRun":
@@ -64,17 +72,17 @@ class DryRun(contextlib.ExitStack):
     def run(self, batch: Batch, numbers: Sequence[float] = ()) -> StepOutputs:
         """The gradients are unscaled, and still on the device."""
         share, used = self.scale_share, self._step.optimizer_names.names
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MOST_RUNS):
             outputs = self._run(batch, np.array([[share, *numbers]], np.float32))
             if np.isfinite(outputs.result.global_norm):
                 self.scale_share = share
                 break
-            # Answer an overflow as the loss scaler would. If even a scale of 1 fails, it is real.
+            # Handle an overflow as the loss scaler would. If even a scale of 1 fails, it is real.
             scale = outputs.result.loss_scale or 1.0
             is_dynamic = any(map(optimizers.is_dynamic_scaler, used))
             if not (scale > 1 and outputs.loss_is_finite and is_dynamic):
                 break
-            share /= min(16.0, scale)
+            share /= min(_SCALE_STEP, scale)
         return outputs
 
     def _run(self, batch: Batch, settings: np.ndarray) -> StepOutputs:
@@ -83,7 +91,11 @@ class DryRun(contextlib.ExitStack):
             self._function = backend_module("dry_run").make_dry_run(step, batch, *self._mode)
             self._is_preserved = False
         if not self._is_preserved:
-            self._preserve(ModelState(step.ops, model))
+            state, self._is_preserved = ModelState(step.ops, model), True
+            if not step.ops.writes_in_place:  # Otherwise the backend puts back what is written.
+                self._weights = [*state.weights, *state.optimizer_variables]
+            variables = [*state.forward, *state.metrics, *state.seeds, *self._weights]
+            self.enter_context(preserving(variables))
         if not model.trainable_weights:
             raise ValueError(f"`model` must have trainable weights. Received: model={model!r}")
         # A custom step may write weights itself, and the next batch must not see that.
@@ -92,16 +104,6 @@ class DryRun(contextlib.ExitStack):
         if not outputs.has_gradients:
             raise RuntimeError(NO_GRADIENTS)
         return outputs
-
-    def _preserve(self, state: ModelState) -> None:
-        self._is_preserved = True
-        if not backend().writes_in_place:
-            self._weights = [*state.weights, *state.optimizer_variables]
-        variables = [*state.forward, *state.metrics, *state.seeds, *self._weights]
-        self.enter_context(backend().preserving(variables))
-        self.enter_context(preserving_generators())
-        if internals.global_seed_generator() is None:
-            self.callback(internals.drop_global_seed_generator)
 
 
 def _inference_handlers(model: keras.Model) -> patches.Handlers:

@@ -3,18 +3,17 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 
 from keras_gradcb._analysis.data import preserving_generators
+from keras_gradcb._analysis.saved_state import Values, assign, restoring
 from keras_gradcb._backend import backend
-from keras_gradcb._fit.interrupts import DeferredInterrupt
 from keras_gradcb._keras import internals
 
-# These have no say in a weight's first value, and are often functions that no config can name.
+# Config keys that end like this do not affect a weight's first value. They often hold functions
+# that cannot be deserialized, so a clone is made without them.
 _LEFT_OUT = ("activation", "_regularizer", "_constraint")
-Values = list[tuple[keras.Variable, Any]]
 
 
 class CannotClone(Exception):
@@ -41,7 +40,8 @@ def fresh_values(model: keras.Model) -> Values:
 def _cloned(layer: keras.Layer, variables: list[keras.Variable]) -> Values:
     try:
         config = layer.get_config()
-        clone = type(layer).from_config({k: v for k, v in config.items() if not _is_idle(k, v)})
+        unused = [k for k in config if k.endswith(_LEFT_OUT) and isinstance(config[k], dict | str)]
+        clone = type(layer).from_config({k: v for k, v in config.items() if k not in unused})
         clone.build_from_config(layer.get_build_config())
         twins = internals.declared_variables(clone)
         if [v.shape for v in twins] != [v.shape for v in variables]:
@@ -54,28 +54,9 @@ def _cloned(layer: keras.Layer, variables: list[keras.Variable]) -> Values:
     return [(v, backend().copy(twin)) for v, twin in zip(variables, twins, strict=True)]
 
 
-def _is_idle(key: str, value: Any) -> bool:
-    return key.endswith(_LEFT_OUT) and isinstance(value, dict | str)
-
-
-def assign(values: Values) -> None:
-    for variable, value in values:
-        variable.assign(value)
-
-
-@contextlib.contextmanager
-def restoring() -> Iterator[contextlib.ExitStack]:
-    """An `ExitStack` whose unwinding a Ctrl-C does not cut short."""
-    stack = contextlib.ExitStack()
-    try:
-        yield stack
-    finally:
-        with DeferredInterrupt():
-            stack.close()
-
-
 @contextlib.contextmanager
 def holding(values: Values) -> Iterator[None]:
+    """Gives the variables these values, and afterwards their own again."""
     with restoring() as stack:
         stack.enter_context(backend().preserving([variable for variable, _ in values]))
         assign(values)

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_gradcb._analysis.data import preserving_generators
-from keras_gradcb._analysis.fresh import Values, assign, restoring
+from keras_gradcb._analysis.saved_state import Values, assign, on_device, preserving, restoring
 from keras_gradcb._analysis.updates import first_state
 from keras_gradcb._backend import backend, backend_module
 from keras_gradcb._keras import internals, optimizers, patches
@@ -17,7 +17,7 @@ from keras_gradcb._step.sites import SETTINGS_COLUMNS
 
 
 class TrialRun:
-    """One compiled step for all tries: the factor on the rate is an input of it."""
+    """Trains at any multiple of the learning rate, which is an input of one compiled step."""
 
     def __init__(self, model: keras.Model, batch: Batch, stack: contextlib.ExitStack) -> None:
         ops = backend()
@@ -25,11 +25,8 @@ class TrialRun:
         # A `MultiOptimizer` that is given a function lists its optimizers only once it is built.
         updaters = [optimizers.updater_of(model.optimizer, w) for w in model.trainable_weights]
         self._optimizers = list(dict.fromkeys([*optimizers.all_of(model), *updaters]))
-        stack.enter_context(preserving_generators())
         stack.enter_context(internals.preserving_names())
-        if internals.global_seed_generator() is None:
-            stack.callback(internals.drop_global_seed_generator)
-        stack.enter_context(ops.preserving(self._variables(model)))
+        stack.enter_context(preserving(self._variables(model)))
         stack.enter_context(patches.intercept(ops.lenient_losses(any_range=True)))
         for optimizer in self._optimizers:
             stack.enter_context(optimizers.left_unbuilt(optimizer))
@@ -38,10 +35,9 @@ class TrialRun:
         self._function = backend_module("dry_run").make_dry_run(step, batch, True, True)
         if ops.is_stateless or not step.is_custom:
             optimizers.build(model.optimizer, model.trainable_variables)
-        self._start = _values(self._variables(model))
-        self._seeds = _values(ModelState(ops, model).seeds)
+        self._start = on_device(self._variables(model))
+        self._seeds = on_device(ModelState(ops, model).seeds)
         self._weights = ModelState(ops, model).weights
-        self._known = {id(variable) for variable, _ in self._start}
 
     def _variables(self, model: keras.Model) -> list[keras.Variable]:
         in_optimizers = [v for each in self._optimizers for v in optimizers.own_state(each)]
@@ -50,11 +46,12 @@ class TrialRun:
 
     def restart(self, fresh: Values | None) -> None:
         """Goes back to the model as it was, or to `fresh` weights and an unused optimizer."""
-        assign(self._start)
-        assign(fresh or [])
+        assign([*self._start, *(fresh or [])])
+        # A custom step may have built its optimizer since, and those variables start anew too.
+        kept = set() if fresh else {id(variable) for variable, _ in self._start}
         for optimizer in self._optimizers:
-            if fresh or not self._known.issuperset(map(id, optimizers.own_state(optimizer))):
-                assign([e for e in first_state(optimizer) if fresh or id(e[0]) not in self._known])
+            if not kept.issuperset(map(id, optimizers.own_state(optimizer))):
+                assign((v, first) for v, first in first_state(optimizer) if id(v) not in kept)
 
     def step(self, batch: Batch, factor: float) -> float:
         """The batch's loss before its update."""
@@ -70,7 +67,7 @@ class TrialRun:
         This disturbs the optimizer's state, so `restart` before training again.
         """
         assign(self._seeds)
-        weights, losses = _values(self._weights), []
+        weights, losses = on_device(self._weights), []
         with preserving_generators():
             for batch in batches:
                 losses.append(self.step(batch, 0.0))
@@ -79,16 +76,12 @@ class TrialRun:
         return np.array(losses)
 
 
-def _values(variables: list[keras.Variable]) -> Values:
-    ops = backend()
-    return [(v, v.value if ops.is_stateless else ops.copy(v.value)) for v in variables]
-
-
 class NoLoss(Exception):
-    """The step shows no loss to judge a trial by."""
+    """The train step reports no loss, so trial runs cannot be compared."""
 
 
 @contextlib.contextmanager
 def trial_run(model: keras.Model, batch: Batch) -> Iterator[TrialRun]:
+    """Afterwards the model, its optimizers and the random generators are as they were."""
     with restoring() as stack:
         yield TrialRun(model, batch, stack)

@@ -1,1 +1,1 @@
-"""Keeps a run alive: states to go back to, telling when to, and backups on disk."""
+"""What `GradientRecovery` decides and keeps, and what `GradientBackupAndRestore` stores."""

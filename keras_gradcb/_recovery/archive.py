@@ -1,13 +1,15 @@
-"""A backup's file: one `.npz` of arrays and a JSON index, checksummed and replaced whole."""
+"""A backup's file: one `.npz` of arrays and a JSON index, which is replaced atomically.
 
-import contextlib
+The zip format has checksums, and nothing in the file is a pickle.
+"""
+
 import json
 import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -18,40 +20,38 @@ FORMAT = 2
 NAME = "gradcb_backup.npz"
 _NEXT, _PREVIOUS = f"{NAME}.part", f"{NAME}.bkp"
 FILES = _PREVIOUS, _NEXT, NAME
-_CHUNK = 1 << 24
+_CHUNK = 1 << 24  # Bytes that are copied to or from a URL at once.
 
 
-class Damaged(OSError):
-    pass
+class DamagedBackup(OSError):
+    """A backup's file is incomplete or cannot be read."""
 
 
 def save(folder: str, state: dict[str, Any], keeps_previous: bool) -> None:
-    """The new file is complete before the old one is touched. So one of the two is whole at any
+    """The new file is complete before the old one is touched. So one of the two is valid at any
     time, also on a file system that renames by copying."""
     arrays: dict[str, Any] = {}
     index = json.dumps({"format": FORMAT, "state": _encode(state, arrays, "")})
     arrays["index"] = np.frombuffer(index.encode(), np.uint8)
     files = storage.files_at(folder)
     files.makedirs(folder)
-    with _seekable(f"{folder}/{_NEXT}", "wb") as file:
-        np.savez(file, **arrays)
-        file.flush()
-        os.fsync(file.fileno())
+    _write(f"{folder}/{_NEXT}", arrays)
     if keeps_previous and storage.is_file(f"{folder}/{NAME}"):
         files.rename(f"{folder}/{NAME}", f"{folder}/{_PREVIOUS}", overwrite=True)
     files.rename(f"{folder}/{_NEXT}", f"{folder}/{NAME}", overwrite=True)
 
 
 def load(folder: str) -> dict[str, Any] | None:
-    """The latest backup that is whole, or `None` if the folder has none of ours."""
+    """The latest backup that is valid, or `None` if the folder has none of ours."""
     damage = None
     for name in NAME, _NEXT, _PREVIOUS:
         if not storage.is_file(f"{folder}/{name}"):
             continue
         try:
             state = _read(f"{folder}/{name}")
-        except Damaged as error:
-            damage = damage if name == _NEXT else damage or error  # That one was being written.
+        except DamagedBackup as error:
+            if name != _NEXT:  # That one was being written, so it is no surprise.
+                damage = damage or error
             continue
         if name == _PREVIOUS and damage:
             warnings.warn(f"{damage} The one before it is tried instead.", stacklevel=2)
@@ -67,27 +67,24 @@ def repair(folder: str, loaded: dict[str, Any]) -> None:
         storage.files_at(folder).rename(f"{folder}/{name}", f"{folder}/{NAME}", overwrite=True)
 
 
-@contextlib.contextmanager
-def _seekable(path: str, mode: str) -> Iterator[IO[bytes]]:
+def _write(path: str, arrays: dict[str, Any]) -> None:
     """A zip file needs random access, so one at a URL goes through a local copy."""
-    if not storage.is_remote(path):
-        with open(path, mode) as file:
-            yield file
-        return
-    with tempfile.TemporaryFile() as local:
-        if mode == "wb":
-            yield local
-            local.seek(0)
-        with storage.open_file(path, mode) as remote:
-            source, target = (local, remote) if mode == "wb" else (remote, local)
-            shutil.copyfileobj(source, target, _CHUNK)
-        if mode == "rb":
-            local.seek(0)
-            yield local
+    with tempfile.TemporaryFile() if storage.is_remote(path) else open(path, "wb") as file:
+        np.savez(file, **arrays)
+        file.flush()
+        os.fsync(file.fileno())
+        if storage.is_remote(path):
+            file.seek(0)
+            with storage.open_file(path, "wb") as remote:
+                shutil.copyfileobj(file, remote, _CHUNK)
 
 
 def _read(path: str) -> dict[str, Any]:
-    with _seekable(path, "rb") as file:
+    with tempfile.TemporaryFile() if storage.is_remote(path) else open(path, "rb") as file:
+        if storage.is_remote(path):
+            with storage.open_file(path, "rb") as remote:
+                shutil.copyfileobj(remote, file, _CHUNK)
+            file.seek(0)
         try:
             arrays = np.load(file, allow_pickle=False)
             index = json.loads(arrays["index"].tobytes())
@@ -96,7 +93,7 @@ def _read(path: str) -> dict[str, Any]:
         except MemoryError:
             raise
         except Exception as error:  # Damage shows in many ways, depending on where it is.
-            raise Damaged(
+            raise DamagedBackup(
                 f"The backup {path} is incomplete or damaged ({type(error).__name__}), and nothing "
                 "was restored from it. Delete it to train from the start."
             ) from error
@@ -110,7 +107,10 @@ def _read(path: str) -> dict[str, Any]:
 
 
 def _encode(value: Any, arrays: dict[str, Any], where: str) -> Any:
-    """Every dict in the result is a tag, so no key of the user's can be mistaken for one."""
+    """Gives JSON values, and moves NumPy arrays to `arrays`. `where` is a path for the message.
+
+    Every dict in the result is a tag, so no key of the user's can be mistaken for one.
+    """
     if isinstance(value, np.ndarray):
         # TensorFlow's strings come as objects.
         array = np.array(value.tolist()) if value.dtype.hasobject else value

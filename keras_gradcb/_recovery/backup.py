@@ -9,11 +9,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_gradcb._analysis.saved_state import assign, on_host
 from keras_gradcb._backend import backend
 from keras_gradcb._fit.dispatch import continue_after
 from keras_gradcb._keras import internals, optimizers, private, trainable
-from keras_gradcb._recovery import archive, compilation
-from keras_gradcb._recovery.snapshot import read, write
+from keras_gradcb._recovery import archive
 from keras_gradcb._step import ModelState
 from keras_gradcb._utils import storage
 from keras_gradcb._utils.names import name_variables
@@ -25,15 +25,21 @@ _KERAS_FILES = "latest.weights.h5", "training_metadata.json"
 def check_is_built(model: keras.Model) -> None:
     """A model that its own `train_step` drives may never be built itself, while its parts are."""
     parts = internals.layers(model, include_self=False)
-    awaited = [p for p in parts if not p.built and type(p).build is not keras.Layer.build]
-    if not model.built and (awaited or not model.weights):
+    unbuilt = [p for p in parts if not p.built and type(p).build is not keras.Layer.build]
+    if not model.built and (unbuilt or not model.weights):
         raise ValueError(
             "GradientBackupAndRestore needs a model that is built before `fit`, so that there "
             "are weights to restore. Give it a `keras.Input`, or call it on a batch first."
         )
 
 
-def model_state(model: keras.Model, is_recompiled: bool) -> dict[str, Any]:
+def last_compile(model: keras.Model) -> Any:
+    """An object that each `compile` replaces. A callback may call that, to unfreeze layers."""
+    return private(model, "_compile_config", None)
+
+
+def model_state(model: keras.Model, first_compile: Any) -> dict[str, Any]:
+    """`first_compile` is what `last_compile` gave when the fit began."""
     ops = backend()
     ops.sync(model)
     weights, generator = _weights(model), internals.global_seed_generator()
@@ -43,7 +49,7 @@ def model_state(model: keras.Model, is_recompiled: bool) -> dict[str, Any]:
         "layout": list(map(_describe, weights)),
         "names": _names(model),
         "trainable": trainable.flags_of(model),
-        "compiled": compilation.config_of(model) if is_recompiled else None,
+        "compiled": None if last_compile(model) is first_compile else _compile_config(model),
         "optimizers": [
             {
                 "class": type(optimizer).__name__,
@@ -75,11 +81,10 @@ def restore_model(model: keras.Model, state: dict[str, Any], folder: str) -> Non
                 )
 
     check("weights", state["layout"], list(map(_describe, weights)))
-    check("seed generators", [a.shape for a in state["seeds"]], [tuple(v.shape) for v in seeds])
+    check("seed generators", [a.shape for a in state["seeds"]], list(map(_shape, seeds)))
     if state["compiled"]:
         trainable.set_flags(model, state["trainable"])
-        with _strategy_scope(model):
-            compilation.compile_as(model, state["compiled"])
+        _compile_as(model, state["compiled"])
     values = list(zip(weights, state["weights"], strict=True))
     classes = [saved["class"] for saved in state["optimizers"]]
     for index, saved in enumerate(state["optimizers"]):
@@ -90,11 +95,11 @@ def restore_model(model: keras.Model, state: dict[str, Any], folder: str) -> Non
             with _strategy_scope(model):
                 optimizers.build(held[0], [weights[place] for place in saved["trains"]])
         own = optimizers.own_state(held[0])
-        shapes = [a.shape for a in saved["values"]], [tuple(v.shape) for v in own]
+        shapes = [a.shape for a in saved["values"]], list(map(_shape, own))
         check(f"variables of {saved['class']}", *shapes)
         values += zip(own, saved["values"], strict=True)
     check("optimizers", classes, [type(o).__name__ for o in optimizers.all_of(model)])
-    write(values)
+    assign(values)
     for layer in internals.layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()  # It computes with copies of its variables.
@@ -104,8 +109,7 @@ def restore_model(model: keras.Model, state: dict[str, Any], folder: str) -> Non
         vars(adapter)["_epoch"] = state["shuffle"]  # Keras seeds the order of arrays with it.
     # Where each process draws its own numbers, the first one's would make them all alike.
     if backend().is_stateless or backend().processes()[0] == 0:
-        write(list(zip(seeds, state["seeds"], strict=True)))
-        _restore_generators(state)
+        _restore_random_state(seeds, state)
 
 
 def renamed(state: Any, model: keras.Model, old_names: list[str]) -> Any:
@@ -122,6 +126,7 @@ def renamed(state: Any, model: keras.Model, old_names: list[str]) -> Any:
 
 
 def continue_at(model: keras.Model, epoch: int | None, step: int | None = None) -> None:
+    """Has `fit` start at this epoch, as Keras' own callback does. `None` undoes that."""
     private(model, "_initial_epoch")
     vars(model)["_initial_epoch"] = epoch
     if step is not None:
@@ -140,13 +145,13 @@ def restore_from_keras(model: keras.Model, folder: str) -> int | None:
     """Resumes from a backup of Keras' own callback, if there is one, and returns its epoch."""
     if not _has_keras_backup(folder):
         return None
-    before = read(ModelState(backend(), model).everything)
+    before = on_host(ModelState(backend(), model).everything)
     plain = keras.callbacks.BackupAndRestore(folder)
     plain.set_model(model)
     try:
         plain.on_train_begin()
     except (OSError, ValueError) as error:
-        write(before)  # Keras may fail with half of it loaded.
+        assign(before)  # Keras may fail with half of it loaded.
         raise (OSError if isinstance(error, OSError) else ValueError)(
             f"The backup that Keras' BackupAndRestore left in {folder} is damaged, or from "
             "another model. Nothing was restored. Delete it, or choose another `backup_dir`."
@@ -198,10 +203,16 @@ def _trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 def _describe(variable: keras.Variable) -> str:
     """Not by its path, since automatic layer names depend on what was built before."""
-    return f"one of shape {tuple(variable.shape)}"
+    return f"one of shape {_shape(variable)}"
+
+
+def _shape(variable: keras.Variable) -> tuple[int, ...]:
+    """By its value, which a framework's own variable or buffer on a layer has too."""
+    return tuple(variable.value.shape)
 
 
 def _arrays(variables: list[keras.Variable]) -> list[np.ndarray]:
+    """Without a copy where there need be none, since they are written before the next step."""
     return [backend().to_numpy(variable.value) for variable in variables]
 
 
@@ -210,10 +221,29 @@ def _strategy_scope(model: keras.Model) -> contextlib.AbstractContextManager:
     return strategy.scope() if strategy else contextlib.nullcontext()
 
 
-def _restore_generators(state: dict[str, Any]) -> None:
+def _compile_config(model: keras.Model) -> dict[str, Any] | None:
+    try:
+        return model.get_compile_config()
+    except Exception:  # A user's loss or schedule need not have a config.
+        return None
+
+
+def _compile_as(model: keras.Model, config: dict[str, Any]) -> None:
+    """Keeps the model's own loss and metrics where they are the same, as they may be functions
+    that cannot be deserialized."""
+    own, given = _compile_config(model) or {}, dict(last_compile(model).config)
+    with _strategy_scope(model):
+        for key, value in config.items():
+            if key == "optimizer" or value != own.get(key):
+                given[key] = keras.saving.deserialize_keras_object(value)
+        keras.Model.compile(model, **given)
+
+
+def _restore_random_state(seeds: list[keras.Variable], state: dict[str, Any]) -> None:
+    assign(zip(seeds, state["seeds"], strict=True))
     if state["global_seed"] is not None:
         keras.random.uniform(())  # Makes the generator.
-        write([(internals.global_seed_generator().state, state["global_seed"])])
+        assign([(internals.global_seed_generator().state, state["global_seed"])])
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     backend().set_generator_states(state["framework"])

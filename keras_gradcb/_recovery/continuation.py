@@ -46,20 +46,20 @@ class LogPlace:
     def _open(
         self, log_dir: str, model: keras.Layer, mark: str | None, step: int, epoch: int
     ) -> int:
-        def files_from(mark: str | None) -> list[str]:
-            """The marked run's files, if the marked one is still among them."""
-            found = files.event_files(runs.folder_of(log_dir, mark.split("/")[0])) if mark else []
-            return found if any(f"/{mark}" in path for path in found) else []
+        """Returns the step after which the fit goes on, if the log knows that, or else 0."""
+
+        def files_of(run_or_mark: str) -> list[str]:
+            return files.event_files(runs.folder_of(log_dir, run_or_mark.split("/")[0]))
 
         own_mark = _marks.setdefault(model, {}).get(log_dir)
-        if mark and files_from(mark):
-            place, self.earlier_files = runs.Place(mark.split("/")[0]), files_from(mark)
-        elif own_mark and any(f"/{own_mark}" in path for path in files_from(own_mark)[-1:]):
-            place = runs.Place(own_mark.split("/")[0])
+        if mark and any(f"/{mark}" in path for path in files_of(mark)):
+            place, self.earlier_files = runs.Place(mark.split("/")[0]), files_of(mark)
+        elif own_mark and any(f"/{own_mark}" in path for path in files_of(own_mark)[-1:]):
+            place = runs.Place(own_mark.split("/")[0])  # No other fit has joined that run since.
         elif not (step or epoch):
             place = runs.Place()
         elif (place := runs.find_place(log_dir, step, epoch, _fingerprints(model))).run:
-            self.earlier_files = files.event_files(runs.folder_of(log_dir, place.run))
+            self.earlier_files = files_of(place.run)
         if place.run:
             name, self.log = place.run, EventLog(runs.folder_of(log_dir, place.run))
         else:
@@ -70,7 +70,10 @@ class LogPlace:
 
 
 def fingerprint(model: keras.Layer) -> float:
-    """Of one weight only, as it is taken at every epoch. The last is mostly a small bias."""
+    """A number by which a later process can tell that its weights are those of a logged run.
+
+    As it is taken at every epoch, it is the norm of the last weight alone, mostly a small bias.
+    """
     backend().sync(model)
     return next(map(_fingerprint, reversed(model.trainable_weights)), 0.0)
 

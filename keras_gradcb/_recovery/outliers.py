@@ -17,6 +17,7 @@ _CODES = np.array(
     + [-(2**15), 2**15 - 1, 2**16 - 1, -(2**31), 2**31],
     "float32",
 )
+_LEAST_CODE = np.abs(_CODES).min()
 _CODE_GAP = 20  # A code lies this many times as far out as any other value on its side of a column.
 _GAP = 1000  # Any other value is this many times larger than all ordinary ones of its array.
 _ABSURD_GAP = 1e5  # The same, where all other rows have one value, so that these may be the signal.
@@ -28,7 +29,7 @@ _MOST_PEERS = 16  # Extreme rows that are compared with each other.
 
 def may_have_any(array: np.ndarray) -> bool:
     """A quick test that spares most batches the rest."""
-    large = array[np.abs(array) >= 99]
+    large = array[np.abs(array) >= _LEAST_CODE]
     return bool((np.abs(large) >= _GAP).any() or np.isin(np.float32(large), _CODES).any())
 
 
@@ -45,6 +46,7 @@ def corrupt_rows(arrays: list[np.ndarray], keys: np.ndarray, count: int) -> Iter
         values = np.where(code != 0, code, array[:, -1])
         for row in np.flatnonzero(is_extreme[:count]).tolist():
             ratios = values / values[row]
+            # Other extreme rows of the same sign and order of magnitude.
             alike = np.flatnonzero(is_extreme & (ratios > 0.1) & (ratios < 10))
             peers = alike[np.unique(keys[alike], return_index=True)[1]][:_MOST_PEERS]
             # One corrupt value does not explain another. Nothing explains a -9999, though the time
@@ -60,8 +62,8 @@ def _far_codes(array: np.ndarray) -> np.ndarray:
     for column in np.flatnonzero(is_code.any(axis=0) & (is_code.mean(axis=0) <= 0.5)):
         values, rest = array[:, column], array[~is_code[:, column], column]
         middle = np.median(rest)
-        reach = np.where(values < middle, middle - rest.min(), rest.max() - middle)
-        is_far = np.abs(values - middle) >= _CODE_GAP * np.maximum(reach, 1)
+        spread = np.where(values < middle, middle - rest.min(), rest.max() - middle)
+        is_far = np.abs(values - middle) >= _CODE_GAP * np.maximum(spread, 1)
         found[is_far] = values[is_far]
     return found
 

@@ -7,10 +7,12 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.callbacks import LearningRateScheduler
 
 from keras_gradcb._backend import backend
 from keras_gradcb._fit import neighbours
 from keras_gradcb._keras import optimizers
+from keras_gradcb._recovery.keras_callbacks import of_type
 
 # The arguments of Keras' schedules that are rates.
 _RATES = "initial_learning_rate", "end_learning_rate", "warmup_target", "values"
@@ -18,10 +20,16 @@ _RATES = "initial_learning_rate", "end_learning_rate", "warmup_target", "values"
 
 @dataclasses.dataclass
 class RateCut:
-    """A rate that is a number is written to its optimizer. A schedule is scaled in the step."""
+    """A rate that is a number is written to its optimizer. A schedule is scaled in the step.
+
+    Attributes:
+        factor: The product of the cuts so far.
+        written: The optimizers' rates as they were last left, to tell when a callback sets them.
+        in_step: Whether the step applies the factor, as the rates cannot be written.
+    """
 
     factor: float = 1.0
-    written: list[float] = dataclasses.field(default_factory=list)  # As we last left the rates.
+    written: list[float] = dataclasses.field(default_factory=list)
     in_step: bool = False
 
     def cut(self, model: keras.Model, factor: float) -> None:
@@ -51,20 +59,20 @@ class RateCut:
         """Lets each `LearningRateScheduler` work on the rate without the cut in its next turn, and
         cuts what it sets. That is right whether or not its function uses the rate that it gets."""
 
-        def uncut(hook: Callable[[], None]) -> None:
+        def without_cut(hook: Callable[[], None]) -> None:
             self.follow(model)
             self._write(model, [rate / self.factor for rate in self.written])
             hook()
             self._write(model, [rate * self.factor for rate in _read(model)])
 
-        schedulers = _schedulers(model) if self.written else []
-        return [neighbours.around_hook(model, each, "on_epoch_begin", uncut) for each in schedulers]
+        schedulers = of_type(model, LearningRateScheduler) if self.written else []
+        return [neighbours.around_hook(model, s, "on_epoch_begin", without_cut) for s in schedulers]
 
     def advice(self, model: keras.Model) -> str:
-        """The cuts end a divergence, and need not have found the best rate."""
+        """What to train with next time. The cuts need not have found the best rate."""
         self.follow(model)
         inner = _innermost(model)
-        if len(inner) == 1 and self.written and not _schedulers(model):
+        if len(inner) == 1 and self.written and not of_type(model, LearningRateScheduler):
             rate = f"{self.written[0]:.3g}"
             return f"The optimizer keeps its reduced learning rate of {rate}. Use at most that."
         source: Any = optimizers.rate_source(inner[0]) if len(inner) == 1 else None
@@ -94,7 +102,7 @@ def _innermost(model: keras.Model) -> list[keras.Optimizer]:
 
 
 def _variables(model: keras.Model) -> list[keras.Variable]:
-    """None, unless every rate is a number."""
+    """The variables that hold the rates. Empty unless every rate is a number."""
     backend().sync(model)
     sources = list(map(optimizers.rate_source, _innermost(model)))
     return sources if all(isinstance(source, keras.Variable) for source in sources) else []
@@ -102,8 +110,3 @@ def _variables(model: keras.Model) -> list[keras.Variable]:
 
 def _read(model: keras.Model) -> list[float]:
     return [float(backend().to_numpy(variable.value)) for variable in _variables(model)]
-
-
-def _schedulers(model: keras.Model) -> list[keras.callbacks.Callback]:
-    kind = keras.callbacks.LearningRateScheduler
-    return [callback for callback in neighbours.of(model) if isinstance(callback, kind)]

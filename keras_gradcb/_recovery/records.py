@@ -21,7 +21,7 @@ _MOST_ROWS, _MOST_VALUES, _MOST_COLUMNS, _MOST_SUSPECTS = 10_000, 1 << 20, 4096,
 
 
 class Rows(NamedTuple):
-    """Records in brief."""
+    """Records in a form that is small enough to keep."""
 
     keys: np.ndarray  # A hash of each record's values.
     # For each input and target: each row's finite values, thinned out if it has very many, and
@@ -30,12 +30,12 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, arrays: list[np.ndarray]) -> "Rows":
-        def brief(array: np.ndarray) -> np.ndarray:
+        def thinned(array: np.ndarray) -> np.ndarray:
             array = np.nan_to_num(array, nan=0, posinf=0, neginf=0)
             peaks = array[np.arange(len(array)), np.abs(array).argmax(axis=1)]
             return np.c_[array[:, :: math.ceil(array.shape[1] / _MOST_COLUMNS)], peaks]
 
-        return cls(_keys(arrays), list(map(brief, arrays)))
+        return cls(_keys(arrays), list(map(thinned, arrays)))
 
     def pick(self, rows: Any) -> "Rows":
         return Rows(self.keys[rows], [array[rows] for array in self.arrays])
@@ -49,6 +49,24 @@ class Rows(NamedTuple):
         return Rows(np.concatenate([self.keys, other.keys]), arrays)
 
 
+class BatchRecords:
+    """A batch together with its copy on the host, which is made once.
+
+    Attributes:
+        data: The copy, as `(x, y, sample_weight)`.
+        arrays: The inputs and targets, each as a matrix of numbers with a row for each record.
+        weights: The same for the sample weights.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.data = batch, as_numpy(batch)
+        x, y, weights = self.data or (None, None, None)
+        arrays = _as_rows((x, y), slice(None))
+        size = len(arrays[0]) if arrays else None
+        self.arrays = [array for array in arrays if len(array) == size]
+        self.weights = [array for array in _as_rows(weights, slice(None)) if len(array) == size]
+
+
 class KnownRows:
     """What is known of a fit's data: a sample of its arrays, or else some of its batches."""
 
@@ -60,15 +78,16 @@ class KnownRows:
         self.suspects: Rows | None = None  # Kept apart, so that later ones can clear them.
 
     def add(self, batch: Batch) -> None:
-        if self._is_streamed and (arrays := _arrays_of(batch)[0]):
+        """Keeps its rows to compare others with, if there are no arrays to take a sample of."""
+        if self._is_streamed and (arrays := BatchRecords(batch).arrays):
             seen = Rows.of(arrays).joined(self.seen)
             width = sum(array.shape[1] for array in seen.arrays)
-            self.seen = seen.pick(np.arange(len(seen.keys))[: _most_rows(width)])
+            self.seen = seen.pick(np.arange(len(seen.keys))[: _most_rows(width)])  # A copy.
 
-    def find_suspects(self, batch: Batch, with_nonfinite: bool = False) -> list[int]:
+    def find_suspects(self, records: BatchRecords, with_nonfinite: bool = False) -> list[int]:
         """The rows of the batch that look corrupt. A dry run must confirm that they matter, as a
         model may mask NaN or a code such as -9999."""
-        arrays, weights = _arrays_of(batch)
+        arrays, weights = records.arrays, records.weights
         if not arrays:
             return []
         suspect = np.zeros(len(arrays[0]), bool)
@@ -83,11 +102,10 @@ class KnownRows:
             suspect |= ~np.isfinite(array).all(axis=1)
         return np.flatnonzero(suspect).tolist()
 
-    def keys_of(self, batch: Batch) -> np.ndarray:
+    def keys_of(self, records: BatchRecords) -> np.ndarray:
         """A number for each record, which is the same in any batch and in the user's arrays."""
-        arrays, weights = _arrays_of(batch)
         # The weights that Keras makes from a `class_weight` are not in the user's arrays.
-        return _keys(arrays if self._data[2] is None else [*arrays, *weights])
+        return _keys(records.arrays + ([] if self._data[2] is None else records.weights))
 
     def locate(self, keys: Collection[int]) -> list[int]:
         """The numbers of these records in the user's arrays."""
@@ -109,17 +127,9 @@ def _most_rows(width: int) -> int:
     return min(_MOST_ROWS, max(_MOST_VALUES // width, _MOST_SUSPECTS))
 
 
-def _arrays_of(batch: Batch) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The inputs and targets, and the sample weights."""
-    x, y, weights = as_numpy(batch) or (None, None, None)
-    arrays = _as_rows(keras.tree.flatten((x, y)), slice(None))
-    sizes = [len(array) for array in arrays[:1]]
-    weights = _as_rows(keras.tree.flatten(weights), slice(None))
-    return [a for a in arrays if len(a) in sizes], [w for w in weights if len(w) in sizes]
-
-
-def _as_rows(leaves: list[Any], rows: np.ndarray | slice) -> list[np.ndarray]:
-    """Each as a matrix of numbers, with a row for each record."""
+def _as_rows(structure: Any, rows: np.ndarray | slice) -> list[np.ndarray]:
+    """Each array as a matrix of numbers, with a row for each record."""
+    leaves = keras.tree.flatten(structure)
     arrays = [_as_numbers(leaf, rows) for leaf in leaves if len(getattr(leaf, "shape", ()))]
     return [array.reshape(len(array), -1) for array in arrays if array.size]
 
@@ -130,6 +140,7 @@ def _as_numbers(leaf: Any, rows: np.ndarray | slice) -> np.ndarray:
     if (array := numbers(leaf, rows)) is not None:
         return array
 
+    # Strings become numbers between 0 and 1, which tell records apart and are never extreme.
     def hashed(text: Any) -> float:
         return zlib.crc32(text if isinstance(text, bytes) else str(text).encode()) / 2**32
 

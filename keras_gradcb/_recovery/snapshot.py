@@ -1,11 +1,12 @@
 """A copy in host memory of all that training changes."""
 
 import dataclasses
-from collections.abc import Iterable
+from typing import Any
 
 import keras
 import numpy as np
 
+from keras_gradcb._analysis.saved_state import Values, assign, on_host
 from keras_gradcb._analysis.updates import first_state
 from keras_gradcb._backend import backend
 from keras_gradcb._keras import internals, optimizers
@@ -13,75 +14,76 @@ from keras_gradcb._recovery.progress import Progress
 from keras_gradcb._step import ModelState
 from keras_gradcb._step.state import start_averages
 
-Arrays = list[tuple[keras.Variable, np.ndarray]]
-
 
 @dataclasses.dataclass
 class Snapshot:
-    step: int  # The last one before it.
+    step: int  # The last one before it was taken.
     progress: Progress
-    values: Arrays
-    metrics: Arrays = dataclasses.field(default_factory=list)  # Empty once their epoch is over.
+    values: Values
+    metrics: Values = dataclasses.field(default_factory=list)  # Empty once their epoch is over.
 
     @classmethod
     def of(cls, model: keras.Model, step: int, progress: Progress) -> "Snapshot":
-        backend().sync(model)
-        metrics = ModelState(backend(), model).metrics
-        return cls(step, progress, read(trained_variables(model)), read(metrics))
+        values = on_host(_trained_variables(model))
+        return cls(step, progress, values, on_host(ModelState(backend(), model).metrics))
 
-    def complete(self, model: keras.Model) -> None:
-        """Adds the variables that the step after it has created."""
-        backend().sync(model)
-        known = {id(internals.native(variable)) for variable, _ in self.values}
-        new = [v for v in trained_variables(model) if id(internals.native(v)) not in known]
+    @classmethod
+    def from_state(cls, model: keras.Model, state: dict[str, Any]) -> "Snapshot":
+        values = list(zip(_trained_variables(model), state["values"], strict=True))
+        return cls(state["step"], Progress.from_dict(state["progress"]), values)
+
+    def get_state(self, model: keras.Model) -> dict[str, Any]:
+        """For a backup, which knows the variables by their order."""
+        self.add_new_variables(model)
+        arrays = {_key(variable): array for variable, array in self.values}
+        values = [arrays[_key(variable)] for variable in _trained_variables(model)]
+        return {"step": self.step, "progress": dataclasses.asdict(self.progress), "values": values}
+
+    def add_new_variables(self, model: keras.Model) -> None:
+        """Adds those that a later step has created. An optimizer's get their first values."""
+        known = {_key(variable) for variable, _ in self.values}
         owners = {id(v): o for o in optimizers.all_of(model) for v in optimizers.own_state(o)}
-        for variable, array in read(new):
+        new = [variable for variable in _trained_variables(model) if _key(variable) not in known]
+        for variable, array in on_host(new):
             if owner := owners.get(id(variable)):
                 array = np.full_like(array, optimizers.first_value(owner, variable))
             self.values.append((variable, array))
 
     def restore(self, model: keras.Model) -> None:
-        self.complete(model)
-        write(self.values)
+        self.add_new_variables(model)
+        assign(self.values)
         metrics = ModelState(backend(), model).metrics
-        write(self.metrics or [(v, np.zeros_like(array)) for v, array in read(metrics)])
+        assign(self.metrics or [(v, np.zeros_like(array)) for v, array in on_host(metrics)])
         for optimizer in optimizers.all_of(model):
-            # Some slots start as a copy of the weights, which `complete` could not know.
+            # Some slots start as a copy of the weights, which `add_new_variables` could not know.
             is_unused = not backend().to_numpy(optimizers.call_counter(optimizer).value)
             if is_unused and optimizers.with_inner(optimizer) == [optimizer]:
-                write([(v, backend().to_numpy(first)) for v, first in first_state(optimizer)])
+                assign((v, backend().to_numpy(first)) for v, first in first_state(optimizer))
         start_averages(backend(), model)
 
-    def trainable(self) -> Arrays:
-        return [(v, array) for v, array in self.values if _is_trainable(v)]
+    def trainable_values(self) -> Values:
+        return [(v, array) for v, array in self.values if getattr(v, "trainable", False)]
 
 
-def trained_variables(model: keras.Model) -> list[keras.Variable]:
-    """All but the seeds and the learning rates. Only a custom step may write frozen weights, and
-    they can be most of a model."""
-    state, is_custom = ModelState(backend(), model), internals.has_custom_step(model)
-    built = [optimizer for optimizer in optimizers.all_of(model) if optimizer.built]
-    # On TensorFlow a layer that is frozen without a new `compile` goes on training.
-    known = {id(v) for optimizer in built for v in optimizers.own_variables(optimizer)}
-    weights = [v for v in state.weights if is_custom or _is_trainable(v) or id(v) in known]
-    slots = [
-        variable
-        for optimizer in optimizers.all_of(model)
-        for variable in optimizers.own_state(optimizer)
-        if not optimizers.is_rate(optimizer, variable)
-    ]
+def _key(variable: keras.Variable) -> Any:
+    """The same for a variable each time that it is listed. A framework's own variables get a new
+    wrapper each time, and a PyTorch module may even replace its buffer."""
+    if isinstance(variable, keras.Variable):
+        return id(variable)
+    return variable.path, id(getattr(variable, "module", variable.native))
+
+
+def _trained_variables(model: keras.Model) -> list[keras.Variable]:
+    """All that training changes but the seeds and the learning rates, with their current values.
+
+    Frozen weights can be most of a model, so they are left out unless a custom step may write them.
+    """
+    backend().sync(model)
+    state, everyone = ModelState(backend(), model), optimizers.all_of(model)
+    weights = state.weights
+    if not internals.has_custom_step(model):
+        # On TensorFlow a layer that is frozen without a new `compile` goes on training.
+        updated = {id(v) for o in everyone if o.built for v in optimizers.own_variables(o)}
+        weights = [v for v in weights if getattr(v, "trainable", False) or id(v) in updated]
+    slots = [v for o in everyone for v in optimizers.own_state(o) if not optimizers.is_rate(o, v)]
     return [*weights, *state.forward, *slots]
-
-
-def read(variables: Iterable[keras.Variable]) -> Arrays:
-    return [(variable, backend().to_host(variable.value)) for variable in variables]
-
-
-def write(arrays: Arrays) -> None:
-    for variable, array in arrays:
-        # A copy, since on a CPU the variable may take over the array's memory.
-        variable.assign(np.array(array))
-
-
-def _is_trainable(variable: keras.Variable) -> bool:
-    return getattr(variable, "trainable", False)

@@ -5,33 +5,45 @@ import os
 import warnings
 from typing import Any
 
-from keras_gradcb._recovery import archive, backup, compilation, keras_callbacks
+from keras_gradcb._recovery import archive, backup, keras_callbacks
 from keras_gradcb._utils import arguments, storage
-from keras_gradcb._utils.names import listed, unique
+from keras_gradcb._utils.names import listed
 from keras_gradcb.callbacks.base import GradientCallback, always, neighbours
 
 
 class GradientBackupAndRestore(GradientCallback):
-    """Stands in for `keras.callbacks.BackupAndRestore`, and backs up the other callbacks too.
+    """Backs up a run together with its callbacks, and resumes it after an interruption.
 
-    Run the same program again after an interruption, and it goes on from the last backup: with
-    the weights, optimizers, random seeds and step number, with the state of Keras' own callbacks
-    such as `EarlyStopping`, and with that of each callback that has `get_backup_state`. A backup
-    is one file, which is replaced atomically.
+    Use it in place of `keras.callbacks.BackupAndRestore`, with the same arguments. Run the same
+    program again, and `fit` goes on from the last backup and prints where. The model must be built
+    before `fit`. The callback's place in the list makes no difference.
+
+    A backup holds the weights, the optimizers, the random state, the epoch and the step number. It
+    also holds the state of Keras' callbacks such as `EarlyStopping` and `ModelCheckpoint`, and of
+    each callback that has `get_backup_state`. It does not hold the place in a generator or dataset.
+    It is one file, `gradcb_backup.npz`, which is replaced atomically.
 
     Args:
         backup_dir: A folder or URL that holds no other run's backup. Other files in it are left
-            alone. A backup that Keras' own callback has left there is resumed too.
+            alone. A backup that Keras' own callback has left there is resumed too. Several
+            processes need one shared folder.
         save_freq: `"epoch"`, or a number of batches. With a number, an interrupted epoch is
             started again from the weights of the last backup.
-        double_checkpoint: Whether to keep the backup before the last, for when that is damaged.
-        delete_checkpoint: Whether to delete the backup when the fit ends normally.
+        double_checkpoint: Whether to keep the backup before the last too, which is used if the
+            last is damaged.
+        delete_checkpoint: Whether to delete the backup when the fit ends normally. The folder goes
+            with it if the callback made it and it is then empty.
+
+    Raises:
+        ValueError: From `fit`, if the model is not built, or if the backup is from another model or
+            in a later format. Nothing is restored then.
+        OSError: From `fit`, if the backup is damaged. Nothing is restored then.
 
     Example:
 
     ```python
     callbacks = [gradcb.GradientRecovery(), gradcb.GradientBackupAndRestore("backup")]
-    model.fit(x, y, epochs=100, callbacks=callbacks)
+    model.fit(x, y, epochs=10, callbacks=callbacks)
     ```
     """
 
@@ -56,7 +68,7 @@ class GradientBackupAndRestore(GradientCallback):
         model, run = self.model, self.gradient_run
         self._folder = folder = storage.resolved(os.fspath(self.backup_dir))
         self._batches = self._saved_batches = 0
-        self._first_compile = compilation.identity(model)
+        self._first_compile = backup.last_compile(model)
         backup.check_is_built(model)
         self._made_folder = not storage.files_at(folder).exists(folder)
         state = archive.load(folder)
@@ -72,9 +84,7 @@ class GradientBackupAndRestore(GradientCallback):
         backup.continue_at(model, state["epoch"], state["step"])
         self._announce(state["epoch"], f", after step {state['step']:,}")
         # The others' `on_train_begin` resets their state.
-        neighbours.after_all(
-            model, self, "on_train_begin", functools.partial(self._hand_out, state)
-        )
+        neighbours.after_all(model, self, "on_train_begin", lambda: self._restore_callbacks(state))
 
     @always
     def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
@@ -120,23 +130,23 @@ class GradientBackupAndRestore(GradientCallback):
         text = f"GradientBackupAndRestore resumes from '{self.backup_dir}' {where}{detail}."
         self.gradient_run.print(text)
 
-    def _members(self) -> dict[str, Any]:
+    def _with_state(self) -> dict[str, Any]:
         """The callbacks that have a `get_backup_state` of their own, by class."""
         without_state = None, GradientCallback.get_backup_state
         everyone = neighbours.of(self.model) or self.gradient_run.callbacks
         found = [
             c for c in everyone if getattr(type(c), "get_backup_state", None) not in without_state
         ]
-        return dict(zip(unique([type(member).__name__ for member in found]), found, strict=True))
+        return keras_callbacks.by_class_name(found)
 
-    def _hand_out(self, state: dict[str, Any]) -> None:
-        model, members = self.model, self._members()
+    def _restore_callbacks(self, state: dict[str, Any]) -> None:
+        model, found = self.model, self._with_state()
         keras_callbacks.set_states(model, state["keras"], self.gradient_run.is_first_process)
         states = backup.renamed(state["callbacks"], model, state["model"]["names"])
-        for name, callback in members.items():
+        for name, callback in found.items():
             if name in states:
                 callback.set_backup_state(states[name])
-        if new := [name for name in members if name not in states]:
+        if new := [name for name in found if name not in states]:
             message = f"The backup has no state for {listed(new)}, which thus starts afresh."
             warnings.warn(message, stacklevel=2)
 
@@ -150,12 +160,12 @@ class GradientBackupAndRestore(GradientCallback):
             "epoch": next_epoch,
             "step": run.step,
             "made_folder": self._made_folder,
-            "callbacks": {name: each.get_backup_state() for name, each in self._members().items()},
+            "callbacks": {
+                name: each.get_backup_state() for name, each in self._with_state().items()
+            },
             "keras": keras_callbacks.get_states(model),
             # Every process reads the variables, which may be spread over all of them.
-            "model": backup.model_state(
-                model, compilation.identity(model) is not self._first_compile
-            ),
+            "model": backup.model_state(model, self._first_compile),
         }
         if run.is_first_process:
             archive.save(self._folder, state, self.double_checkpoint)

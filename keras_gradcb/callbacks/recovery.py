@@ -1,41 +1,48 @@
 """Keeps corrupt records out of training, and goes back to good weights when a run diverges."""
 
-import dataclasses
-import math
-from collections.abc import Mapping
 from typing import Any
 
-from keras_gradcb._analysis.diagnosis import Diagnosis
-from keras_gradcb._log.tags import EVENTS
-from keras_gradcb._recovery import closing, keras_callbacks, resume
-from keras_gradcb._recovery.divergence import DivergenceDetector
-from keras_gradcb._recovery.edits import EditWatch
-from keras_gradcb._recovery.incidents import Action, Incident, IncidentLog
-from keras_gradcb._recovery.rates import RateCut
-from keras_gradcb._recovery.screening import Screening
-from keras_gradcb._step import Batch
-from keras_gradcb._step.row import global_norm, largest
-from keras_gradcb._utils import arguments
-from keras_gradcb._utils.names import count, listed_rows
-from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, GradientResult, always
-from keras_gradcb.callbacks.nan_check import (
-    MOST_SKIPS_IN_A_ROW,
-    GradientNaNCheck,
-    loss_of,
-    symptoms_of,
-)
+import keras
 
-_PRINTED_STEPS = 5
-# Without a loss a spike is only searched for corrupt records, and theirs are higher by far.
-_ROOM_WITHOUT_LOSS = 3
+from keras_gradcb._analysis.data import as_numpy
+from keras_gradcb._analysis.diagnosis import Diagnosis, diagnose
+from keras_gradcb._log.tags import EVENTS
+from keras_gradcb._recovery import divergence, keras_callbacks
+from keras_gradcb._recovery.incidents import Incident, IncidentLog, describe
+from keras_gradcb._recovery.inspection import StepInspector
+from keras_gradcb._recovery.rates import RateCut
+from keras_gradcb._recovery.tracker import RunTracker
+from keras_gradcb._step import Batch
+from keras_gradcb._step.row import global_norm
+from keras_gradcb._utils import arguments
+from keras_gradcb._utils.names import count
+from keras_gradcb.callbacks import nan_check
+from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, GradientResult, always
+
+_PRINTED_STEPS = 5  # For each action. The log and `incidents` have all of them.
+_ROUNDING = 1e-6  # The step compares a norm with its limit in float32.
 
 
 class DivergenceError(FloatingPointError):
-    """`GradientRecovery` could not save the run. The model holds its last good state.
+    """Raised when `GradientRecovery` cannot save a run. The model holds its last good state.
+
+    That happens if the run diverges again after `max_rewinds`, or if 100 batches in a row, or all
+    batches, were skipped.
 
     Attributes:
-        step: The step at which it gave up.
-        diagnosis: The `Diagnosis` of that state, or `None` with the reason in the message.
+        step: The step at which the recovery gave up.
+        diagnosis: The `Diagnosis` of the last good state on the last batch. If that failed, it is
+            `None` and the message gives the reason.
+
+    Example:
+
+    ```python
+    model.compile(keras.optimizers.SGD(100.0), "mse")
+    try:
+        model.fit(x, y, epochs=10, callbacks=[gradcb.GradientRecovery(max_rewinds=0)])
+    except gradcb.DivergenceError as error:
+        print(error.step, error.diagnosis)
+    ```
     """
 
     def __init__(self, message: str, step: int = 0, diagnosis: Diagnosis | None = None) -> None:
@@ -44,48 +51,52 @@ class DivergenceError(FloatingPointError):
         self.diagnosis = diagnosis
 
 
-@dataclasses.dataclass
-class _Decision:
-    """What to do about the step that is under way."""
-
-    batch: Batch = None  # What is trained on.
-    max_norm: float | None = None  # In place of the limit for spikes.
-    clip_norm: float | None = None
-    incident: Incident | None = None
-    bad_batch: Batch = None
-    divergence: str | None = None
-
-
 class GradientRecovery(GradientCallback):
     """Keeps corrupt records and NaNs out of training, and rewinds a run that diverges.
 
-    A step whose gradient norm stands out is held back and inspected. If a corrupt record caused
-    the spike, such as a target of -9999, the batch is skipped. If the weights have overshot, the
-    gradient is clipped. Any other step, such as one with a rare class, is applied as it is. A run
-    that does not recover goes back to good weights, and on at a lower learning rate.
-    It takes the place of `GradientNaNCheck`.
+    Use it in place of `GradientNaNCheck`. A step whose gradient norm stands out, or is not finite,
+    is held back and inspected. Most such steps are valid, as with a rare class, and are applied as
+    in a plain fit. The others make an incident, whose `action` is one of these:
+
+    - `"skipped"`: the batch has a corrupt record, such as a target of -9999, or the step is not
+      finite. It reaches no weight, optimizer slot, statistic or metric.
+    - `"filtered"`: the same, but skips are frequent or this batch was skipped before. It is
+      trained on, with other rows of it in place of the bad ones.
+    - `"clipped"`: the weights have overshot. The gradient is scaled down to the typical norm.
+    - `"rewound"`: the run has diverged. The weights, the optimizer and the epoch's metrics go back
+      to an earlier step, and training goes on with the next batches at a lower learning rate.
+
+    Two copies of the trainable weights and the optimizer's state are kept in host memory.
 
     Args:
-        spike_ratio: A step is inspected if its norm is over this many times the typical one, which
-            is the highest running median so far.
-        learning_rate_cut: Each rewind multiplies the learning rate by this. A rate that is a
-            number is written to the optimizer. A schedule is scaled for the rest of the fit.
-        max_rewinds: If the run diverges again after so many, `DivergenceError` is raised.
-        verbose: 1 prints the first incidents, each rewind and a closing message; 0 is silent.
+        spike_ratio: A number above 1. A step is inspected if its global norm is over this many
+            times the typical one, which is the highest running median of 20 steps so far.
+        learning_rate_cut: A number above 0 and at most 1, by which each rewind multiplies the
+            learning rate. A rate that is a number is written to the optimizer. A schedule is
+            scaled for the rest of the fit. A `train_step` that uses no Keras optimizer needs 1.
+        max_rewinds: How often the run may be rewound before the callback gives up.
+        verbose: 1 prints the first incidents, each rewind and a closing message. 0 is silent.
 
     Attributes:
-        incidents: One record for each thing that it did in the last fit, with `step`, `action`,
-            `reason`, `global_norm`, `variable`, `rows` and `data`.
-        bad_rows: The numbers of the corrupt records in the arrays that `fit` was given, sorted.
-            Empty for a dataset or generator.
+        incidents: A record for each thing that it did in the last fit. It has the `step`, the
+            `action` and its `reason`, the step's `global_norm`, the `variable` with the largest
+            share of that, and the bad `rows` within the batch. For the first 20 bad batches and the
+            latest, `data` is the batch as NumPy arrays `(x, y, sample_weight)`.
+        bad_rows: The sorted numbers of the corrupt records in the arrays that `fit` was given.
+            Empty for a dataset or a generator.
         learning_rate_factor: The product of all cuts so far.
+
+    Raises:
+        DivergenceError: From `fit`, if the run cannot be saved.
 
     Example:
 
     ```python
+    y[37] = -9999
     recovery = gradcb.GradientRecovery()
-    model.fit(x, y, epochs=10, callbacks=[recovery])
-    print(recovery.incidents, recovery.bad_rows)
+    model.fit(x, y, batch_size=8, epochs=2, callbacks=[recovery])
+    print(recovery.bad_rows)  # [37]
+    print(recovery.incidents[0].action)  # skipped
     ```
     """
 
@@ -102,20 +113,9 @@ class GradientRecovery(GradientCallback):
         self.learning_rate_cut = arguments.number("learning_rate_cut", learning_rate_cut, maximum=1)
         self.max_rewinds = arguments.integer("max_rewinds", max_rewinds, 0)
         self.verbose = arguments.choice("verbose", verbose, (0, 1))
-        self.__reset()
-
-    def __reset(self) -> None:
         self._log, self._cut, self._bad_rows = IncidentLog(), RateCut(), list[int]()
-        self._steps = self._applied = self._skips_in_a_row = 0
-        self._norms: Mapping[str, float] = {}  # Of the latest batch.
-        self.__let_go()
-
-    def __let_go(self) -> None:
-        self._detector: Any = None
-        self._screening: Any = None
-        self._edits: Any = None
-        self._latest_batch: Batch = None
-        self._decision, self._stand_ins = _Decision(), list[Any]()
+        self._inspector: Any = None  # A `StepInspector` during a fit.
+        self._stand_ins: list[Any] = []
 
     @property
     def incidents(self) -> list[Incident]:
@@ -127,53 +127,44 @@ class GradientRecovery(GradientCallback):
 
     @property
     def bad_rows(self) -> list[int]:
-        if self._screening:
-            self._bad_rows = self._screening.known.locate(self._screening.found.keys)
-        return self._bad_rows
+        return self._inspector.screening.bad_rows() if self._inspector else self._bad_rows
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() | dict.fromkeys(["_detector", "_screening", "_edits"])
-        emptied: dict[str, Any] = {
-            "_latest_batch": None,
-            "_stand_ins": [],
-            "_decision": _Decision(),
-        }
-        return state | emptied | {"_bad_rows": self.bad_rows}
+        after_fit = {"_inspector": None, "_stand_ins": [], "_bad_rows": self.bad_rows}
+        return super().__getstate__() | after_fit
 
     @always
     def on_train_begin(self, logs: dict | None = None) -> None:
-        self.__reset()
-        self._detector, self._screening = DivergenceDetector(self.model), Screening(self.model)
-        self._edits = EditWatch(self.model)
+        self._log, self._cut, self._inspector = IncidentLog(), RateCut(), StepInspector(self.model)
 
     @always
     def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
-        for snapshot in self._detector.snapshots:
+        for snapshot in self._inspector.tracker.snapshots:
             snapshot.metrics = []
         if self.incidents:
             keras_callbacks.forget_nan(self.model)
 
     @always
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
-        self._edits.after_step()  # If the epoch's length was not known.
+        self._inspector.edits.remember_weights()  # If the epoch's length was not known.
         self._stand_ins = self._cut.hide_from_schedulers(self.model)
 
     def gradient_request(self, step: int) -> GradientRequest:
-        if self._detector.is_outdated():  # No hook runs between a new `compile` and its first step.
-            self._detector = DivergenceDetector(self.model)
-        detector, decision, cut = self._detector, self._decision, self._cut
-        limit = self._limit() if decision.max_norm is None else decision.max_norm
+        inspector = self._inspector
+        if inspector.tracker.is_outdated():  # No hook runs between a `compile` and its first step.
+            inspector.tracker = RunTracker(self.model)
+        limit = inspector.max_norm(self.spike_ratio)
         # An optimizer that has made no step yet has no share in the typical norm.
-        names = [name for name in detector.progress.typical if name]
+        names = [name for name in inspector.tracker.progress.typical if name]
         return GradientRequest(
             check_finite=True,
             max_norm=dict.fromkeys(names, limit) if names else limit,
-            clip_norm=decision.clip_norm,
-            learning_rate_factor=cut.factor if cut.in_step else None,
+            clip_norm=inspector.decision.clip_norm,
+            learning_rate_factor=self._cut.factor if self._cut.in_step else None,
             # A retry draws what a plain fit would. But a dropout mask that gives NaN must move on.
-            rewind_seeds=self._skips_in_a_row < 2,
+            rewind_seeds=inspector.skips_in_a_row < 2,
             on_batch=self._before_step,
-            retry=self._inspect,
+            retry=self._retry,
         )
 
     def on_gradient_result(self, result: GradientResult) -> None:
@@ -182,182 +173,125 @@ class GradientRecovery(GradientCallback):
                 "GradientRecovery cannot cut the learning rate of a `train_step` that uses no "
                 "Keras optimizer. Use one, or pass `learning_rate_cut=1` to skip and rewind only."
             )
-        decision, self._decision = self._decision, _Decision()
-        self._steps += 1
-        if decision.incident:
-            self._record(decision.incident, decision.bad_batch, bool(result.withheld))
-        divergence = decision.divergence
+        inspector, tracker, params = self._inspector, self._inspector.tracker, self.params or {}
         if result.applied and not result.withheld:
-            self._skips_in_a_row, self._norms = 0, result.norms
-            self._applied += result.completes_step
             self._cut.check_step(result.learning_rate)
-            clip = decision.clip_norm or math.inf
-            divergence = self._detector.note_applied(result, decision.batch, clip)
-        params = self.params or {}
+        decision = inspector.after_step(result)
+        if decision.incident:
+            self._record(decision.incident)
         ends_epoch = result.batch + 1 == params.get("steps")
-        is_last = ends_epoch and result.epoch + 1 == params.get("epochs")
-        if is_last:  # Ahead of the validation and the checkpoint of the last epoch.
-            divergence = divergence or self._detector.check_end()
-        if divergence:
-            self._rewind(divergence, is_over=is_last)
-        elif self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
-            self._give_up(f"{MOST_SKIPS_IN_A_ROW} batches in a row were skipped")
-        if ends_epoch or self._detector.is_on_alert:
-            self._edits.after_step()
+        ends_fit = ends_epoch and result.epoch + 1 == params.get("epochs")
+        reason = decision.rewind_reason
+        if ends_fit and not reason:  # Ahead of the validation and the checkpoint of the last epoch.
+            reason = divergence.check_end(tracker)
+        if reason:
+            self._rewind(reason, ends_fit)
+        elif inspector.skips_in_a_row >= nan_check.MOST_SKIPS_IN_A_ROW:
+            self._give_up(f"{nan_check.MOST_SKIPS_IN_A_ROW} batches in a row were skipped")
+        # Within an epoch, an edit of the weights matters only if it could lead to a rewind.
+        if ends_epoch or tracker.was_rewound or tracker.suspicion.overshoots:
+            inspector.edits.remember_weights()
 
     @always
     def on_train_end(self, logs: dict | None = None) -> None:
+        inspector, optimizer = self._inspector, self.model.optimizer
         try:
-            if self._edits.has_seen_edit():
-                self._detector.note_edit()
+            if inspector.edits.has_seen_edit():
+                inspector.tracker.note_edit()
             # This looks at the present weights, which `EarlyStopping` may have restored.
-            if divergence := self._detector.check_end():
-                self._rewind(divergence, is_over=True)
-                closing.finalize(self.model)
-            if self._log.counts["skipped"] and not self._applied:
+            if reason := divergence.check_end(inspector.tracker):
+                self._rewind(reason, ends_fit=True)
+                # Before this hook, `fit` had copied `use_ema`'s averages into the weights.
+                if isinstance(optimizer, keras.optimizers.Optimizer) and optimizer.built:
+                    optimizer.finalize_variable_values(self.model.trainable_weights)
+            if self._log.counts["skipped"] and not inspector.applied_steps:
                 self._give_up("No step was applied, so this run did not train")
-            if self.incidents:
-                self._tell(self._summary(), logs=False)
         finally:
-            for stand_in in self._stand_ins:
-                stand_in.remove()
-            self._bad_rows = self.bad_rows
-            self.__let_go()
+            while self._stand_ins:
+                self._stand_ins.pop().remove()
+            self._bad_rows, self._inspector = self.bad_rows, None
+        if self.incidents:
+            advice = f" {self._cut.advice(self.model)}" if self.learning_rate_factor < 1 else ""
+            self._print(self._log.summary(self.bad_rows) + advice)
 
     def get_backup_state(self) -> dict[str, Any]:
-        return {
-            "cut": vars(self._cut),
-            "counts": [self._steps, self._applied, self._skips_in_a_row],
-            "norms": self._norms,
-            **resume.get_state(self._detector, self._screening, self._log),
-        }
+        log = self._log
+        incidents = [list(map(vars, log.incidents)), log.with_data, log.latest]
+        return {"cut": vars(self._cut), "incidents": incidents, **self._inspector.get_state()}
 
     def set_backup_state(self, state: dict[str, Any]) -> None:
-        self._steps, self._applied, self._skips_in_a_row = state["counts"]
-        self._cut, self._norms = RateCut(**state["cut"]), state["norms"]
-        self._log = resume.set_state(self._detector, self._screening, state)
+        incidents, with_data, latest = state["incidents"]
+        self._log = IncidentLog([Incident(**fields) for fields in incidents], with_data, latest)
+        self._inspector.set_state(state)
+        self._inspector.tracker.was_rewound = self._log.counts["rewound"] > 0
+        self._cut = RateCut(**state["cut"])
         self._cut.follow(self.model)
-        self._edits.after_step()
         self._stand_ins = self._cut.hide_from_schedulers(self.model)
 
-    def _limit(self) -> float:
-        detector = self._detector
-        ratio = self.spike_ratio * (1 if detector.progress.losses else _ROOM_WITHOUT_LOSS)
-        limit = ratio * detector.progress.typical_norm
-        return max(limit, detector.suspicion.valid_norm) if limit else math.inf
-
     def _before_step(self, batch: Batch) -> None:
-        detector = self._detector
-        self._cut.follow(self._model)
-        self._decision.batch = self._latest_batch = batch
-        if self._edits.has_seen_edit():
-            detector.note_edit()
-        if detector.is_snapshot_due():
-            detector.take_snapshot(self.gradient_run.step)
-            self._screening.known.add(batch)
-        # A first step has no typical norm to stand out from.
-        if not detector.progress.steps and self._screening.has_suspects(batch):
-            self._decision.max_norm = 0.0
+        self._cut.follow(self._model)  # On JAX, reading `self.model` takes as long as a small step.
+        self._inspector.before_step(batch, self.gradient_run.step)
 
     vars(_before_step)["syncs_itself"] = True
 
-    def _inspect(self, result: GradientResult) -> Batch:
-        """Decides about a step that was held back. Returns the batch to run again, or `None`."""
-        held, decision = result.withheld, self._decision
+    def _retry(self, result: GradientResult) -> Batch:
+        """Has a step that was held back inspected, unless that is up to another callback."""
+        held, inspector = result.withheld, self._inspector
         assert held is not None
-        norm, is_finite = global_norm(held.norms), "check_finite" not in held.by
-        limit = self._limit() if decision.max_norm is None else decision.max_norm
-        if self._is_left_to_others(is_finite, norm, limit):
-            return None
-        detector, screening, batch = self._detector, self._screening, held.data
-        self._norms, typical = held.norms, detector.progress.typical_norm
-        spike = f"its norm is {norm:.3g}" + f", where {typical:.3g} is typical" * bool(typical)
-        reason = f"{spike if is_finite else symptoms_of(held)}{loss_of(result)}"
-        for known in *detector.compare.batches, batch:
-            screening.known.add(known)
-        decision.max_norm = math.inf
-        decision.divergence = detector.check_spike(batch, norm if is_finite else math.nan)
-        if decision.divergence:
-            bad_rows = None
+        if is_finite := "check_finite" not in held.by:
+            norm, typical = global_norm(held.norms), inspector.tracker.progress.typical_norm
+            if not norm > inspector.max_norm(self.spike_ratio) * (1 - _ROUNDING):
+                return None  # It was over another callback's limit.
+            symptom = f"its norm is {norm:.3g}"
+            symptom += f", where {typical:.3g} is typical" if typical else ""
         else:
-            bad_rows = screening.bad_rows(batch, result.rows, is_finite, self._steps)
-        if is_finite and bad_rows is None and not decision.divergence:
-            if detector.inspect_spike(batch, result, norm) and result.given_norms:
-                decision.clip_norm = typical
-                decision.incident = self._incident(result.step, "clipped", reason)
-            return batch if held.can_replay else None
-        decision.batch, decision.bad_batch = None, batch
-        if bad_rows is not None and held.can_replay:
-            decision.batch = screening.remainder(batch, bad_rows, result.rows, self._steps)
-        action: Action = "skipped" if decision.batch is None else "filtered"
-        decision.incident = self._incident(result.step, action, reason, bad_rows)
-        return decision.batch
+            for other in self.gradient_run.callbacks:
+                if isinstance(other, nan_check.GradientNaNCheck) and other.action != "skip":
+                    return None  # That check is about to end the fit.
+            symptom = nan_check.symptoms_of(held)
+        return inspector.inspect(result, is_finite, symptom + nan_check.loss_of(result))
 
-    def _is_left_to_others(self, is_finite: bool, norm: float, limit: float) -> bool:
-        """Whether another callback's limit has skipped the step, or its NaN check ends the fit."""
-        if is_finite:
-            return not norm > limit * (1 - 1e-6)
-        checks = (c for c in self.gradient_run.callbacks if isinstance(c, GradientNaNCheck))
-        return any(check.action != "skip" for check in checks)
-
-    def _incident(
-        self, step: int, action: Action, reason: str, rows: list[int] | None = None
-    ) -> Incident:
-        norms = self._norms
-        return Incident(step, action, reason, global_norm(norms), largest(norms), tuple(rows or ()))
-
-    def _record(self, incident: Incident, batch: Batch, is_skipped: bool) -> None:
-        if is_skipped:  # Also if its retry was.
-            incident = dataclasses.replace(incident, action="skipped")
-            self._skips_in_a_row += 1
-        elif incident.action == "clipped":
+    def _record(self, incident: Incident) -> None:
+        if incident.action == "clipped":
             keras_callbacks.spare_this_epoch(self.model)
-        self._log.add(incident, batch)
-        is_finite = math.isfinite(incident.global_norm) and incident.variable
-        text = f"GradientRecovery {incident.action} step {incident.step}: {incident.reason}."
-        text += f" The gradient is largest in '{incident.variable}'." if is_finite else ""
-        text += f" The cause is {listed_rows(incident.rows)} of its batch." if incident.rows else ""
-        self._tell(text, prints=self._log.counts[incident.action] <= _PRINTED_STEPS)
+        self._log.add(incident)
+        self.gradient_run.log(EVENTS, text := describe(incident))
+        if self._log.counts[incident.action] <= _PRINTED_STEPS:
+            self._print(text)
 
-    def _rewind(self, reason: str, is_over: bool) -> None:
-        detector, run = self._detector, self.gradient_run
-        restored = detector.rewind()
+    def _rewind(self, reason: str, ends_fit: bool) -> None:
+        inspector, run = self._inspector, self.gradient_run
+        state = f"the state after step {inspector.tracker.rewind()}"
+        state = state if inspector.tracker.progress.steps else "its starting state"
         run.reread_metrics()
-        state = f"the state after step {restored}"
-        state = state if detector.progress.steps else "its starting state"
         if (rewinds := self._log.counts["rewound"]) >= self.max_rewinds:
             self._give_up(
                 f"The run diverged after {count(rewinds, 'rewind')}, at "
                 f"{self.learning_rate_factor:g} times its learning rate: {reason}. "
                 f"The model is back at {state}"
             )
-        self._log.add(self._incident(run.step, "rewound", reason))
-        self._skips_in_a_row = 0
+        self._log.add(inspector.incident(run.step, "rewound", reason))
+        inspector.skips_in_a_row = 0
         if self.learning_rate_cut < 1:
             self._cut.cut(self.model, self.learning_rate_cut)
         keras_callbacks.renew_patience(self.model)
         text = f"GradientRecovery rewound the run from step {run.step} to {state}: {reason}."
-        sequel = f" It goes on at {self.learning_rate_factor:g} times the learning rate."
-        self._tell(text if is_over else text + sequel)
+        if not ends_fit:
+            text += f" It goes on at {self.learning_rate_factor:g} times the learning rate."
+        run.log(EVENTS, text)
+        self._print(text)
 
     def _give_up(self, why: str) -> None:
-        diagnosis, text = closing.diagnose_batch(self.model, self._latest_batch)
-        step = self.gradient_run.step
-        self._tell(f"GradientRecovery gave up. {why}.", prints=False)
-        raise DivergenceError(f"Step {step}: {why}.\n{text}", step, diagnosis)
+        run, diagnosis = self.gradient_run, None
+        try:
+            x, y, weights = as_numpy(self._inspector.latest_batch) or (None, None, None)
+            diagnosis = diagnose(self.model, x, y, sample_weight=weights)
+            text = f"A diagnosis of that state, on the last batch:\n{diagnosis}"
+        except Exception as error:  # Whatever it runs into must not hide the divergence.
+            text = f"There is no diagnosis, as that failed with {type(error).__name__}: {error}"
+        run.log(EVENTS, f"GradientRecovery gave up. {why}.")  # `read_log` knows this start.
+        raise DivergenceError(f"Step {run.step}: {why}.\n{text}", run.step, diagnosis)
 
-    def _summary(self) -> str:
-        counts = dict(self._log.counts)
-        rewinds = counts.pop("rewound", 0)
-        done = [f"{action} {count(number, 'step')}" for action, number in counts.items()]
-        done += [f"made {count(rewinds, 'rewind')}"] * bool(rewinds)
-        text = f"GradientRecovery {', '.join(done)}: see its `incidents`."
-        if rows := self.bad_rows:
-            text += f" Check {listed_rows(rows)} of the data (`bad_rows`)."
-        return f"{text} {self._cut.advice(self.model)}" if self.learning_rate_factor < 1 else text
-
-    def _tell(self, text: str, prints: bool = True, logs: bool = True) -> None:
-        if logs:
-            self.gradient_run.log(EVENTS, text)
-        if prints and self.verbose:
+    def _print(self, text: str) -> None:
+        if self.verbose:
             self.gradient_run.print(text)

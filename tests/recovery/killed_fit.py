@@ -1,4 +1,4 @@
-"""A fit that overfits, with Keras' usual callbacks: `killed_fit.py FOLDER EPOCH`.
+"""A fit that overfits, with Keras' common callbacks: `killed_fit.py FOLDER EPOCH`.
 
 As a program, it kills itself in the middle of that epoch.
 """

@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 from helpers import on_one_backend
 
-from keras_gradcb._recovery.records import KnownRows
+from keras_gradcb._recovery.records import BatchRecords, KnownRows
 
 pytestmark = on_one_backend
 ROWS, TRIALS = 2000, 20
 
 
 def suspects(x, y):
-    return KnownRows(keras.Sequential()).find_suspects((np.float32(x), np.float32(y)))
+    records = BatchRecords((np.float32(x), np.float32(y)))
+    return KnownRows(keras.Sequential()).find_suspects(records)
 
 
 def tables():

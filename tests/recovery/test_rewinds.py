@@ -16,6 +16,7 @@ from helpers import (
     fit,
     global_norm,
     on_one_backend,
+    only_on,
     stateful_model,
     values,
     without_batch,
@@ -108,7 +109,7 @@ def test_two_optimizers_go_back_together_and_are_both_cut():
     assert_same(values(model.trainable_weights), values(twin.trainable_weights), 1e-6)
 
 
-def test_an_overflow_that_the_scaler_answers_is_no_incident():
+def test_an_overflow_that_the_scaler_handles_is_no_incident():
     half = [keras.layers.Dense(4, dtype="mixed_float16")]
     model = dense_model(LossScaleOptimizer(SGD(0.01), initial_scale=2.0**20), half)
     recovery, recorder = gradcb.GradientRecovery(), Recorder()
@@ -288,3 +289,24 @@ def test_host_memory_holds_two_copies_of_what_trains_and_none_afterwards():
     finally:
         tracemalloc.stop()
     assert 2 < peak / one_copy < 2.3 and left < one_copy / 4
+
+
+@only_on("torch", lacks="PyTorch modules")
+def test_the_buffers_of_a_wrapped_module_are_backed_up_and_go_back(tmp_path):
+    import torch
+
+    norm = torch.nn.BatchNorm1d(4)
+    middle = [keras.layers.Dense(4), keras.layers.TorchModuleWrapper(norm, output_shape=(None, 4))]
+    means = {}
+
+    class Means(gradcb.GradientCallback):
+        def on_gradient_result(self, result):
+            means[result.step] = norm.running_mean.tolist()
+
+    backup = gradcb.GradientBackupAndRestore(tmp_path, delete_checkpoint=False)
+    model = dense_model(SGD(0.05), middle)
+    recovery, _, _ = recovered(model, *data(80), Wreck(60), Means(), backup)
+    assert means[rewinds(recovery)[0].step] == means[25] != means[24]
+    norm.reset_running_stats()
+    recovered(model, *data(80), backup)  # It resumes with its one epoch done.
+    assert norm.running_mean.tolist() == means[80]

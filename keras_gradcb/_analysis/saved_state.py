@@ -1,0 +1,55 @@
+"""Copies the values of a model's variables, and puts them back.
+
+Dry runs and trial runs leave no trace with `preserving`. Snapshots and backups keep their copies
+for longer, and so in host memory.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_gradcb._analysis.data import preserving_generators
+from keras_gradcb._backend import backend
+from keras_gradcb._fit.interrupts import DeferredInterrupt
+from keras_gradcb._keras import internals
+
+Values = list[tuple[keras.Variable, Any]]  # Variables, each with a tensor or a NumPy array.
+
+
+def on_device(variables: Iterable[keras.Variable]) -> Values:
+    """Copies that outlast dry runs and trial runs. On JAX, a step of `fit` would delete them."""
+    ops = backend()
+    return [(v, v.value if ops.is_stateless else ops.copy(v.value)) for v in variables]
+
+
+def on_host(variables: Iterable[keras.Variable]) -> Values:
+    return [(variable, backend().to_host(variable.value)) for variable in variables]
+
+
+def assign(values: Iterable[tuple[keras.Variable, Any]]) -> None:
+    for variable, value in values:
+        # An array is copied, since on a CPU the variable may take over its memory.
+        variable.assign(np.array(value) if isinstance(value, np.ndarray) else value)
+
+
+@contextlib.contextmanager
+def preserving(variables: list[keras.Variable]) -> Iterator[None]:
+    """Puts back the variables and all random generators. Keras' global one may not exist yet."""
+    with backend().preserving(variables), preserving_generators(), contextlib.ExitStack() as stack:
+        if internals.global_seed_generator() is None:
+            stack.callback(internals.drop_global_seed_generator)
+        yield
+
+
+@contextlib.contextmanager
+def restoring() -> Iterator[contextlib.ExitStack]:
+    """An `ExitStack` whose unwinding a Ctrl-C does not cut short."""
+    stack = contextlib.ExitStack()
+    try:
+        yield stack
+    finally:
+        with DeferredInterrupt():
+            stack.close()
