@@ -1,4 +1,4 @@
-"""Prints the story of a run that `GradientTensorBoard` logged, or compares several."""
+"""Prints the summary of a run that `GradientTensorBoard` logged, or compares several."""
 
 import argparse
 import sys
@@ -18,10 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         runs = [course_of(log) for folder in options.log_dirs for log in read_all(folder)]
         table = [as_columns(words.comparison(runs))] if len(runs) > 1 else []
-        text, encoding = (
-            "\n\n".join([*map(words.story, runs), *table]),
-            sys.stdout.encoding or "utf-8",
-        )
+        text = "\n\n".join([*map(words.story, runs), *table])
+        encoding = sys.stdout.encoding or "utf-8"  # A terminal may lack some of the characters.
         print(text.encode(encoding, "backslashreplace").decode(encoding))
         if options.html:
             Path(options.html).write_text(page.document(runs), encoding="utf-8")

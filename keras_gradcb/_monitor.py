@@ -1,9 +1,8 @@
 """The callbacks, for a training loop of the user's own."""
 
-import contextlib
-import types
 import warnings
 from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -11,7 +10,7 @@ import keras
 from keras_gradcb._backend import backend
 from keras_gradcb._fit.dispatch import Dispatcher
 from keras_gradcb._keras import internals, optimizers
-from keras_gradcb._step import InstrumentedStep, OptimizerNames, Packed, Plan, Tensor
+from keras_gradcb._step import InstrumentedStep, OptimizerNames, Packed, Plan, StepOutputs, Tensor
 from keras_gradcb._step.instrumented import check_gradients
 from keras_gradcb._utils import arguments
 from keras_gradcb.callbacks.auto_clip import GradientAutoClip
@@ -25,13 +24,24 @@ _CONSEQUENCE = "What the forward pass wrote, such as batch-norm statistics, is n
 
 
 class GradientMonitor:
-    """Drives gradient callbacks from your own training loop.
+    """Runs gradient callbacks in a training loop of your own.
+
+    Open it in a `with` block, which is to the callbacks what one `fit` is, and call `update` for
+    each batch.
 
     Args:
-        model: The model being trained. It gives the variables their names.
-        callbacks: Gradient callbacks, other than those that need `fit`.
+        model: The Keras model or layer that is trained. It gives the variables their names.
+        callbacks: A gradient callback or a list of them. `GradientAutoClip`, `GradientDiagnosis`,
+            `GradientRecovery` and `GradientBackupAndRestore` work only inside `fit`. So does any
+            other request to clip, to scale the learning rate, or to see or retry the batch.
         optimizer: The optimizer that will apply the gradients, for its loss scale, accumulation
             and step count. It defaults to the model's, if there is one.
+
+    Attributes:
+        stop_training: Whether a callback has asked for the loop to end.
+
+    Raises:
+        ValueError: If one of the callbacks works only inside `fit`.
 
     Example:
 
@@ -78,17 +88,17 @@ class GradientMonitor:
         self._dispatcher = dispatcher = Dispatcher(self._model)
         self._model.stop_training = self._in_epoch = False
         self._names, self._epochs = OptimizerNames(), 0
-        self._measures: dict[tuple, tuple[InstrumentedStep, Callable[..., Packed]]] = {}
+        self._compiled: dict[tuple, Callable[..., StepOutputs]] = {}
         self._optimizer_values: list[Tensor] = []
-        with contextlib.ExitStack() as undo:
-            undo.callback(self._release)
+        try:
             for callback in self._callbacks:
                 callback.set_model(self._model)
-                callback._gradcb_in_monitor = True
-                callback._gradcb_hook = types.SimpleNamespace(dispatcher=dispatcher)
+                callback._gradcb_hook = SimpleNamespace(dispatcher=dispatcher, is_monitor=True)
                 dispatcher.add(callback)
             self._call("on_train_begin", {})
-            undo.pop_all()
+        except BaseException:
+            self._close()
+            raise
         return self
 
     def __exit__(self, kind: type | None, *error: Any) -> None:
@@ -99,17 +109,36 @@ class GradientMonitor:
                 self._opened().finish()
                 self._call("on_train_end", {})
         finally:
-            self._release()
+            self._close()
 
     def update(self, grads_and_vars: Iterable[tuple[Any, Any]], loss: Any = None) -> bool:
         """Measures one batch's gradients, as `optimizer.apply` is about to get them.
 
+        Call it before `optimizer.apply`, and outside any traced function.
+
         Args:
-            grads_and_vars: Pairs of gradient and variable, as a list or a `zip`.
+            grads_and_vars: The pairs of gradient and variable that the optimizer will get, as a
+                list or a `zip`.
             loss: The batch's unscaled loss.
 
         Returns:
-            False if the update must be skipped.
+            `False` if the update must be skipped. It is `True` for an overflow that the loss
+            scaler must see in order to lower its scale.
+
+        Raises:
+            RuntimeError: If the monitor is not open, or if the call is being traced.
+            ValueError: If the gradients do not fit the variables, or if a callback asks for
+                something that works only inside `fit`.
+
+        Example:
+
+        ```python
+        weights = model.trainable_weights
+        gradients = [keras.ops.ones(weight.shape) for weight in weights]
+        with gradcb.GradientMonitor(model, [gradcb.GradientNaNCheck("skip")]) as monitor:
+            if monitor.update(zip(gradients, weights)):
+                model.optimizer.apply(gradients, weights)
+        ```
         """
         dispatcher = self._opened()
         if backend().is_tracing():
@@ -128,56 +157,68 @@ class GradientMonitor:
             self._call("on_epoch_begin", self._epochs, {})
         demand = dispatcher.ask()
         refused = [rule.name for rule in demand.plan.rules if rule.needs_optimizer]
-        for name in refused + ["on_batch"] * len(demand.on_batch) + ["retry"] * len(demand.retries):
-            raise ValueError(f"A callback asks for `{name}`, which works only inside `fit`.")
+        refused += ["on_batch"] * len(demand.on_batch) + ["retry"] * len(demand.retries)
+        if refused:
+            raise ValueError(f"A callback asks for `{refused[0]}`, which works only inside `fit`.")
         if demand.gradients:
             gradients = backend().detached(gradients)
         if demand.on_weights:
             dispatcher.copy_weights(demand)
-        step, measure = self._measure(demand.plan, variables)
+        key = (demand.plan, getattr(self._optimizer, "built", None), *map(id, variables))
+        if key not in self._compiled:
+            self._compiled[key] = self._compile(demand.plan, variables)
         loss = None if loss is None else backend().as_gradient(loss)
-        outputs = step.unpack(measure(gradients, loss, demand.settings(self._names)))
-        if withheld := outputs.result.withheld:
-            withheld.consequence = _CONSEQUENCE
+        outputs = self._compiled[key](gradients, loss, demand.settings(self._names))
+        if skipped := outputs.result.withheld:
+            skipped.consequence = _CONSEQUENCE
         dispatcher.deliver(demand, [outputs])
         optimizer = self._optimizer
         if backend().is_stateless and optimizer and optimizers.shapes_gradients(optimizer):
-            self._optimizer_values = [v.value for v in optimizer.variables if not withheld]
-        return not withheld
+            self._optimizer_values = [v.value for v in optimizer.variables if not skipped]
+        return not skipped
 
     def end_epoch(self) -> None:
-        """Ends the epoch, for the callbacks that act on epochs."""
+        """Ends the epoch, for the callbacks that act on epochs.
+
+        The next `update` begins a new one. Leaving the `with` block ends the last epoch.
+
+        Example:
+
+        ```python
+        pairs = [(keras.ops.ones(weight.shape), weight) for weight in model.trainable_weights]
+        with gradcb.GradientMonitor(model, [gradcb.GradientPrinter()]) as monitor:
+            for epoch in range(2):
+                monitor.update(pairs)
+                monitor.end_epoch()  # Prints a table.
+        ```
+        """
         self._opened().show_weights()
         if self._in_epoch:
             self._in_epoch = False
             self._call("on_epoch_end", self._epochs, {"gradient_norm": self._opened().end_epoch()})
             self._epochs += 1
 
-    def _measure(
-        self, plan: Plan, variables: list[keras.Variable]
-    ) -> tuple[InstrumentedStep, Callable[..., Packed]]:
-        optimizer = self._optimizer
-        key = (plan, getattr(optimizer, "built", None), *map(id, variables))
-        if key not in self._measures:
-            step = InstrumentedStep(backend(), self._model, plan, self._names)
+    def _compile(self, plan: Plan, variables: list[keras.Variable]) -> Callable[..., StepOutputs]:
+        """What an instrumented train step does at `optimizer.apply`, as a function of its own."""
+        step = InstrumentedStep(backend(), self._model, plan, self._names)
 
-            def measure(gradients: list[Tensor], loss: Tensor, settings: Tensor) -> Packed:
-                exam, losses = step.begin(settings), [] if loss is None else [keras.ops.mean(loss)]
-                exam.examine(optimizer, gradients, variables, losses)
-                exam.conclude(None)
-                return step.pack(exam, None)
+        def measure(gradients: list[Tensor], loss: Tensor, settings: Tensor) -> Packed:
+            exam, losses = step.begin(settings), [] if loss is None else [keras.ops.mean(loss)]
+            exam.examine(self._optimizer, gradients, variables, losses)
+            exam.conclude(None)
+            return step.pack(exam, None)
 
-            reads = getattr(optimizer, "variables", ())
-            self._measures[key] = step, backend().compile(measure, reads)
-        return self._measures[key]
+        compiled = backend().compile(measure, getattr(self._optimizer, "variables", ()))
+        return lambda *args: step.unpack(compiled(*args))
 
     def _warn_if_optimizer_is_stale(self) -> None:
+        """A stateless JAX loop may keep the optimizer's state outside of its variables."""
         pairs = zip(self._optimizer_values, getattr(self._optimizer, "variables", ()), strict=False)
         if self._optimizer_values and all(old is variable.value for old, variable in pairs):
             warnings.warn(
                 "The optimizer's variables have not changed since the last `update`, so the loss "
-                "scale or accumulators that the norms rest on may be out of date. After "
-                "`stateless_apply`, assign its results to `optimizer.variables`.",
+                "scale or accumulators that the norms are computed with may be out of date. "
+                "After `stateless_apply`, assign its results to `optimizer.variables`.",
                 stacklevel=3,
             )
 
@@ -190,14 +231,15 @@ class GradientMonitor:
         for callback in self._callbacks:
             getattr(callback, hook)(*args)
 
-    def _release(self) -> None:
+    def _close(self) -> None:
         dispatcher, self._dispatcher = self._opened(), None
         for callback in self._callbacks:
-            callback._gradcb_in_monitor = False
+            callback._gradcb_hook = None
         dispatcher.flush()
 
 
 def _split(grads_and_vars: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
+    """Checks the pairs, and returns the gradients and the variables."""
     rule = "`grads_and_vars` must hold pairs of a gradient and its variable."
     pairs = list(grads_and_vars)
     if not pairs:

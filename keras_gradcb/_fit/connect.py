@@ -93,7 +93,7 @@ def _connected(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     def hook(self: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(type(self), name) is not hook:  # Reached through `super()`.
             return method(self, *args, **kwargs)
-        if begins and not self._gradcb_in_monitor:
+        if begins and not hasattr(self._gradcb_hook, "is_monitor"):
             self._gradcb_hook = join(self)
         fit, is_over = self._gradcb_hook, True
         callbacks = [self] if begins or not fit else fit.dispatcher.callbacks

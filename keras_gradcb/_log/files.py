@@ -15,12 +15,12 @@ from keras_gradcb._utils import storage
 
 _UPLOAD_SECONDS = 30.0
 _RETRY_PAUSES = (1.0, 2.0)  # In seconds, where no later upload would make up for a failed one.
-_LARGEST_BACKLOG = 64 << 20  # In bytes.
+_LARGEST_BACKLOG = 64 << 20  # In bytes. More than this is moved from memory to a local folder.
 _runs = itertools.count()
 
 
 def event_files(folder: str) -> list[str]:
-    """In the order in which they were begun."""
+    """The paths of a run's event files, in the order in which they were begun."""
     paths = [f"{folder}/{name}" for name in storage.names_in(folder) if "tfevents" in name]
     is_folder = storage.files_at(folder).isdir
     # Asking a bucket about each of our own many files would be slow.
@@ -34,7 +34,7 @@ def _new_name() -> str:
 
 
 class LocalFile:
-    """Appends to one file. An error ends it, since nothing after a torn record can be read."""
+    """Appends to one file. An error ends it, since a partial record hides all later ones."""
 
     def __init__(self, directory: str) -> None:
         self.problems: list[str] = []
@@ -47,8 +47,12 @@ class LocalFile:
         self._file.write(self._encoder.begin_file())
         self._file.flush()
 
-    def write(self, steps: Sequence[tuple], hurry: bool) -> bool:
-        """Returns whether anything is left for a later call to write."""
+    def write(self, steps: Sequence[tuple], is_last: bool) -> bool:
+        """Writes the steps, and closes the file if no call may follow.
+
+        Returns:
+            Whether anything is left for a later call to write, which is never so on a disk.
+        """
         try:
             if steps and not self._failed:
                 if self._file.closed:
@@ -61,12 +65,13 @@ class LocalFile:
                 f"Could not write to {self._path}: {error}. Training goes on, but no more "
                 "gradients are logged in this run."
             )
-        if hurry or self._failed:
+        if is_last or self._failed:
             self._close()
         return False
 
     def _open(self) -> None:
         self._file = open(self._path, "ab")  # noqa: SIM115
+        # Also closes the file of a fit that an exception ended without a flush.
         self._close = weakref.finalize(self, _close_quietly, self._file)
 
 
@@ -94,20 +99,27 @@ class RemoteFiles:
         if error := self._upload(_RETRY_PAUSES):
             raise error
 
-    def write(self, steps: Sequence[tuple], hurry: bool) -> bool:
-        """Returns whether anything is left for a later call to write."""
+    def write(self, steps: Sequence[tuple], is_last: bool) -> bool:
+        """Uploads the steps when that is due, or at once if no call may follow.
+
+        Returns:
+            Whether anything is left for a later call to write.
+        """
         if steps and not self._backlog:
             self._backlog += self._encoder.begin_file()
         for step in steps:
             self._backlog += self._encoder.encode(*step)
-        if self._backlog and (hurry or time.monotonic() >= self._due):
-            error = self._upload(_RETRY_PAUSES if hurry else ())
-            if error and (hurry or len(self._backlog) > _LARGEST_BACKLOG):
+        if self._backlog and (is_last or time.monotonic() >= self._due):
+            error = self._upload(_RETRY_PAUSES if is_last else ())
+            if error and (is_last or len(self._backlog) > _LARGEST_BACKLOG):
                 self._keep_locally(error)
         return bool(self._backlog)
 
     def _upload(self, pauses: Sequence[float]) -> Exception | None:
-        """A failed file keeps its name, so the next try replaces whatever part of it arrived."""
+        """Uploads the backlog, and tries again after each pause. Returns the error if all failed.
+
+        A failed file keeps its name, so the next attempt replaces whatever part of it arrived.
+        """
         self._due = time.monotonic() + _UPLOAD_SECONDS
         try:
             storage.files_at(self._directory).makedirs(self._directory)
@@ -126,11 +138,11 @@ class RemoteFiles:
             self._spare_folder = self._spare_folder or tempfile.mkdtemp(prefix="gradients-")
             with open(f"{self._spare_folder}/{self._name}", "wb") as file:
                 file.write(self._backlog)
-            fate = f"is kept in {self._spare_folder}. Copy that folder's files there"
+            outcome = f"is kept in {self._spare_folder}. Copy that folder's files there"
         except OSError as local_error:
-            fate = f"is lost, as it could not be kept on this machine either: {local_error}"
+            outcome = f"is lost, as it could not be kept on this machine either: {local_error}"
         self.problems.append(
-            f"Could not write to {self._directory}: {error}. This part of the log {fate}."
+            f"Could not write to {self._directory}: {error}. This part of the log {outcome}."
         )
         self._next_file()
 

@@ -1,5 +1,7 @@
-"""The runs in one `log_dir`, and which of them a fit belongs to. None is ever written over, but
-for the steps of an interrupted run that its resumption repeats."""
+"""The runs in one `log_dir`, and which of them a fit belongs to.
+
+No run is ever overwritten, except for the steps that a resumed run repeats.
+"""
 
 import contextlib
 import itertools
@@ -16,10 +18,10 @@ NAME = re.compile(rf"{FIRST}(_\d+)?")
 
 
 class Place(NamedTuple):
-    """Where a fit goes on."""
+    """The run that a fit continues, and the step after which it does."""
 
     run: str | None = None  # `None` for a new one.
-    after_step: int = 0  # Where the log knows that, and the optimizer may not.
+    after_step: int = 0  # From the log, as weights may have been loaded without their optimizer.
 
 
 def folder_of(log_dir: str, run: str) -> str:
@@ -36,32 +38,36 @@ def runs_in(log_dir: str) -> dict[str, list[str]]:
 
 
 def find_place(log_dir: str, last_step: int, epoch: int, fingerprints: set[float] | None) -> Place:
-    """For a model that is new to this process, from the steps and epochs that it has behind it.
+    """Finds the run of a model that was trained before, but not in this process.
 
     Args:
-        fingerprints: Those of its weights, or `None` if the counts alone are to decide.
+        last_step: The model's last step, as far as its optimizer knows.
+        epoch: The epoch with which the fit begins.
+        fingerprints: The norms of its weights, or `None` if the counts alone are to decide.
     """
 
-    def is_own(ending: reader.Ending) -> bool:
-        return fingerprints is None or not fingerprints.isdisjoint(ending.fingerprints)
+    def is_own(end: reader.RunEnd) -> bool:
+        return fingerprints is None or not fingerprints.isdisjoint(end.fingerprints)
 
-    def is_enough(_: int, ending: reader.Ending) -> bool:
-        return is_own(ending) and (not epoch or min(ending.epoch_ends, default=epoch) < epoch)
+    def is_enough(_: int, end: reader.RunEnd) -> bool:
+        return is_own(end) and (not epoch or min(end.epoch_ends, default=epoch) < epoch)
 
+    # A model from the middle of a finished run gets a new one, but keeps its step numbers.
     branch = Place()
     for run, paths in reversed(runs_in(log_dir).items()):
-        ending = reader.ending(paths, is_enough)
-        if ending.fingerprints and not is_own(ending):
+        end = reader.read_end(paths, is_enough)
+        if end.fingerprints and not is_own(end):
             continue
-        step = ending.epoch_ends.get(epoch - 1, 0)
-        was_interrupted = epoch and not ending.is_finished and (step or last_step)
-        if was_interrupted or ending.last_step == max(step, last_step) > 0:
+        step = end.epoch_ends.get(epoch - 1, 0)
+        was_interrupted = epoch and not end.is_finished and (step or last_step)
+        if was_interrupted or end.last_step == max(step, last_step) > 0:
             return Place(run, step)
         branch = branch if branch.after_step else Place(None, step)
     return branch
 
 
 def open_new(log_dir: str) -> tuple[str, EventLog]:
+    """Opens the first unused one of `gradients`, `gradients_2` and so on, and returns its name."""
     for number in itertools.count(1):
         run = FIRST if number == 1 else f"{FIRST}_{number}"
         if log := _open_if_unused(folder_of(log_dir, run)):

@@ -13,7 +13,7 @@ _FLUSH_SECONDS = 2.0
 
 
 class EventLog:
-    """One run's events. What is added gets written even if nothing follows.
+    """One fit's events. Values are written within seconds, even if nothing follows them.
 
     TensorBoard's `EventFileWriter` would import TensorFlow wherever it is installed, and keeps a
     thread alive until it is closed, which a `fit` that raises cannot be relied on to do.
@@ -21,25 +21,25 @@ class EventLog:
 
     def __init__(self, directory: str) -> None:
         self._files = (RemoteFiles if storage.is_remote(directory) else LocalFile)(directory)
-        self.name = self._files.name  # With which the name of each of its files begins.
+        self.name = self._files.name  # The name of each of its files begins with this.
         # Steps are encoded only as they are written, which keeps that work out of the step.
         self._pending: list[tuple] = []
         self._queueing, self._writing = threading.Lock(), threading.RLock()
         self._timer: threading.Timer | None = None
         self.is_finished = False  # If set, a flush marks the fit as one that ended normally.
-        self._last_step, self._is_marked = 0, False
-        self._told = 0, ""  # The last step with events, and their lines.
+        self._last_step, self._ends_finished = 0, False
+        self._last_event = 0, ""  # The last step with an event, and its text.
 
     def write(self, step: int, values: dict[str, Value]) -> None:
         """Queues the values. The caller must not use the dict again."""
         if isinstance(text := values.get(tags.EVENTS), str):
             # TensorBoard keeps one text for a step: the last.
-            earlier = f"{self._told[1]}\n" if self._told[0] == step else ""
-            self._told = step, earlier + " ".join(text.split())
-            values[tags.EVENTS] = self._told[1]
+            earlier = f"{self._last_event[1]}\n" if self._last_event[0] == step else ""
+            self._last_event = step, earlier + " ".join(text.split())
+            values[tags.EVENTS] = self._last_event[1]
         with self._queueing:
-            self._last_step, self._is_marked = max(step, self._last_step), FINISHED in values
-            # A peak norm may be written a step late.
+            self._last_step, self._ends_finished = max(step, self._last_step), FINISHED in values
+            # A step's values share one record. Two are searched, as a peak norm may come late.
             if same := [own for _, at, own in self._pending[-2:] if at == step]:
                 same[0].update(values)
             else:
@@ -49,11 +49,11 @@ class EventLog:
 
     def flush(self) -> None:
         """Writes all that is pending, and leaves no file or thread open."""
-        if self.is_finished and not self._is_marked:
+        if self.is_finished and not self._ends_finished:
             self.write(self._last_step, {FINISHED: 0})
         with self._writing:  # Lets a running timer finish first, as it may start another.
             timer = self._timer
-            self._write(hurry=True)
+            self._write(is_last=True)
         if timer is not None:
             timer.cancel()
             timer.join()
@@ -66,17 +66,18 @@ class EventLog:
             self._timer.daemon = False
             self._timer.start()
 
-    def _write(self, hurry: bool = False) -> None:
+    def _write(self, is_last: bool = False) -> None:
         with self._writing:
             with self._queueing:
                 pending, self._pending, self._timer = self._pending, [], None
             exiting = not threading.main_thread().is_alive()
-            if self._files.write(pending, hurry or exiting):
+            if self._files.write(pending, is_last or exiting):
                 with self._queueing:
                     self._schedule()
             elif exiting:
                 self._warn()
 
     def _warn(self) -> None:
+        """Problems wait for the caller's thread, where a warning filter may turn them to errors."""
         while self._files.problems:
             warnings.warn(self._files.problems.pop(0), stacklevel=3)

@@ -1,107 +1,105 @@
-"""Histograms and sizes of arrays in the host's memory, which is read in place."""
+"""Histograms and norms of NumPy arrays, computed in chunks so that no array is copied whole."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
 BINS = 30
-# Temporaries of this size stay in the CPU's cache.
+# Temporary arrays of this size stay in the CPU's cache.
 _CHUNK = 1 << 17
-# Up to this size, exact edges are worth the time that float64 takes.
+# Up to this size, exact bin edges are worth the time that float64 takes.
 _LARGEST_IN_FLOAT64 = 1 << 16
+# Values whose range is outside these limits would under- or overflow while binned in float32.
+_NARROWEST_RANGE, _WIDEST_RANGE = 1e-30, 1e30
 
 
-@dataclasses.dataclass(frozen=True)
-class Histogram:
-    low: float
-    high: float
-    counts: np.ndarray
-
-    def buckets(self) -> np.ndarray:
-        """Rows of left edge, right edge and count, as TensorBoard stores them."""
-        edges = np.linspace(self.low, self.high, BINS + 1)
-        return np.stack([edges[:-1], edges[1:], self.counts], axis=1)
+def buckets(low: float, high: float, counts: np.ndarray) -> np.ndarray:
+    """A histogram as TensorBoard stores it: a row of left edge, right edge and count for a bin."""
+    edges = np.linspace(low, high, BINS + 1)
+    return np.stack([edges[:-1], edges[1:], counts], axis=1)
 
 
-class Values:
-    """An array's elements. A complex one counts as two: its real and its imaginary part."""
+class FiniteValues:
+    """The finite elements of an array. Its two histograms share one search for their range."""
 
     def __init__(self, array: np.ndarray) -> None:
-        flat = (np.stack([array.real, array.imag]) if np.iscomplexobj(array) else array).reshape(-1)
-        self.size = flat.size
-        self._all = flat.astype(np.float64) if self.size <= _LARGEST_IN_FLOAT64 else flat
-        self.chunks = [self._all[i : i + _CHUNK] for i in range(0, self.size, _CHUNK)]
+        values = _elements(array)
+        self._total = values.size
+        low, high = _range(values)
+        if not (high - low == 0 or _NARROWEST_RANGE < high - low < _WIDEST_RANGE):
+            values = values[np.isfinite(values)].astype(np.float64)
+            low, high = _range(values)
+        self._low, self._high, self._size, self._chunks = low, high, values.size, _chunks(values)
 
     @np.errstate(all="ignore")
-    def histogram(self) -> Histogram | None:
-        """Of the finite values, if there are any."""
-        if not self.size:
+    def histogram(self) -> np.ndarray | None:
+        """The `buckets` of the values, or `None` if there are none."""
+        if not self._size:
             return None
-        if not self._is_ordinary():
-            return self._finite().histogram()
-        return Histogram(*self._range, self._count(iter(self.chunks), *self._range))
+        return buckets(self._low, self._high, self._count(self._chunks, self._low, self._high))
 
     @np.errstate(all="ignore")
-    def log10_histogram(self) -> tuple[Histogram | None, int]:
-        """Of the finite, non-zero magnitudes, and the number of zeros."""
-        if not self.size:
-            return None, 0
-        if not self._is_ordinary():
-            return self._finite().log10_histogram()
-        largest = max(map(abs, self._range))
+    def log10_histogram(self) -> tuple[np.ndarray | None, float]:
+        """The `buckets` of log10 of the non-zero magnitudes, and the array's share of zeros."""
+        largest = max(abs(self._low), abs(self._high))
         if not largest:
-            return None, self.size
-
-        least, zeros = zip(*map(_smallest_and_zeros, self.chunks), strict=True)
-        ends = math.log(min(least)), math.log(largest)
-        counts = self._count((np.log(np.abs(chunk)) for chunk in self.chunks), *ends)
+            return None, self._size / max(self._total, 1)
+        minima, zeros = zip(*map(_smallest_and_zeros, self._chunks), strict=True)
+        low, high = math.log(min(minima)), math.log(largest)
+        counts = self._count((np.log(np.abs(chunk)) for chunk in self._chunks), low, high)
         # The logarithm of 0 was clipped into the first bin, or into the only one.
-        counts[0 if ends[0] < ends[1] else -1] -= sum(zeros)
-        return Histogram(math.log10(min(least)), math.log10(largest), counts), sum(zeros)
+        counts[0 if low < high else -1] -= sum(zeros)
+        histogram = buckets(math.log10(min(minima)), math.log10(largest), counts)
+        return histogram, sum(zeros) / self._total
 
-    @np.errstate(all="ignore")
-    def relative_change(self, before: "Values") -> float | None:
-        """‖self - before‖ / ‖before‖, or `None` if `before` is all zeros."""
-        change = size = 0.0
-        for new, old in zip(self.chunks, before.chunks, strict=True):
-            change, size = change + _squares(new - old), size + _squares(old)
-        return math.sqrt(change / size) if size else None
-
-    @functools.cached_property
-    def _range(self) -> tuple[float, float]:
-        return float(self._all.min()), float(self._all.max())
-
-    def _is_ordinary(self) -> bool:
-        """Whether all values are finite, and their own precision is enough to bin them."""
-        low, high = self._range
-        if self._all.dtype == np.float64:
-            return math.isfinite(low) and math.isfinite(high)
-        return high - low == 0 or 1e-30 < high - low < 1e30
-
-    def _finite(self) -> "Values":
-        return Values(self._all[np.isfinite(self._all)].astype(np.float64))
-
-    def _count(self, chunks: Iterator[np.ndarray], low: float, high: float) -> np.ndarray:
+    def _count(self, chunks: Iterable[np.ndarray], low: float, high: float) -> np.ndarray:
         if low == high:
-            return np.array([0] * (BINS - 1) + [self.size])
-        width = high / BINS - low / BINS
-        return _bincount(_bins(chunk, low, width) for chunk in chunks)
+            return np.array([0] * (BINS - 1) + [self._size])
+        width = high / BINS - low / BINS  # Divided first, as the difference may overflow.
+        counts, pairs = np.zeros(BINS, np.int64), np.zeros(BINS * 256, np.int64)
+        for chunk in chunks:
+            positions = chunk - low
+            positions /= width
+            bins = positions.clip(0, BINS - 1, out=positions).astype(np.uint8)
+            if len(bins) < _CHUNK:
+                counts += np.bincount(bins, minlength=BINS)
+            else:
+                # Counting is the slow part. Reading two bytes as one number halves it.
+                pairs += np.bincount(bins.view(np.uint16), minlength=BINS * 256)
+        if self._size >= _CHUNK:
+            table = pairs.reshape(BINS, 256)[:, :BINS]
+            counts += table.sum(axis=0) + table.sum(axis=1)
+        return counts
 
 
-def _bins(values: np.ndarray, low: float, width: float) -> np.ndarray:
-    positions = values - low
-    positions /= width
-    return positions.clip(0, BINS - 1, out=positions).astype(np.uint8)
+@np.errstate(all="ignore")
+def relative_change(after: np.ndarray, before: np.ndarray) -> float | None:
+    """‖after - before‖ / ‖before‖, or `None` if `before` is all zeros."""
+    change = size = 0.0
+    for new, old in zip(_chunks(_elements(after)), _chunks(_elements(before)), strict=True):
+        difference = new - old
+        change += float(np.einsum("i,i", difference, difference))
+        size += float(np.einsum("i,i", old, old))
+    return math.sqrt(change / size) if size else None
 
 
-def _squares(values: np.ndarray) -> float:
-    return float(np.einsum("i,i", values, values))
+def _elements(array: np.ndarray) -> np.ndarray:
+    """The array as a vector. A complex element counts as two: its real and its imaginary part."""
+    flat = (np.stack([array.real, array.imag]) if np.iscomplexobj(array) else array).reshape(-1)
+    return flat.astype(np.float64) if flat.size <= _LARGEST_IN_FLOAT64 else flat
+
+
+def _chunks(values: np.ndarray) -> list[np.ndarray]:
+    return [values[start : start + _CHUNK] for start in range(0, values.size, _CHUNK)]
+
+
+def _range(values: np.ndarray) -> tuple[float, float]:
+    return (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
 
 
 def _smallest_and_zeros(values: np.ndarray) -> tuple[float, int]:
+    """The smallest magnitude above 0, and the number of zeros."""
     magnitudes = np.abs(values)
     if smallest := magnitudes.min():
         return float(smallest), 0
@@ -109,21 +107,7 @@ def _smallest_and_zeros(values: np.ndarray) -> tuple[float, int]:
     if zeros == len(values):
         return math.inf, zeros
     # Magnitudes are ordered as their bits are, and subtracting 1 wraps the zeros to the top.
+    # With a mask in its place, the histograms of a sparse gradient take twice as long.
     bits = magnitudes.view(f"uint{8 * values.itemsize}")
     bits -= 1
     return float((bits.min(keepdims=True) + 1).view(values.dtype)[0]), zeros
-
-
-def _bincount(chunks: Iterator[np.ndarray]) -> np.ndarray:
-    counts, pairs = np.zeros(BINS, np.int64), None
-    for bins in chunks:
-        if len(bins) < _CHUNK:
-            counts += np.bincount(bins, minlength=BINS)
-        else:
-            # Counting is the slow part, so two bytes are counted as one number.
-            more = np.bincount(bins.view(np.uint16), minlength=BINS * 256)
-            pairs = more if pairs is None else np.add(pairs, more, out=pairs)
-    if pairs is None:
-        return counts
-    table = pairs.reshape(BINS, 256)[:, :BINS]
-    return counts + table.sum(axis=0) + table.sum(axis=1)

@@ -1,18 +1,28 @@
-"""Norms by layer and step, in bounded memory."""
+"""Gradient norms by layer and step, and the heat map that shows them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 _MOST_COLUMNS = 512
-_ROUNDING = 1e-4  # Of a variable's norm, over that of another in its layer.
-_WIDEST_RISE = 1e3  # Over the highest usual norm. An explosion must not take up all the colours.
+# A variable whose norm is less than this share of another's in its layer has only rounding error.
+_ROUNDING = 1e-4
+# The colours end at this multiple of the highest typical norm, or an explosion would take them all.
+_WIDEST_RISE = 1e3
+_OUTLIERS = 0.002  # This share of the norms may lie below the lowest colour.
 
 
 @dataclasses.dataclass
 class NormGrid:
-    """Each column has the largest norms of `width` steps, so that no spike falls between pixels."""
+    """Each variable's norms over a run, in bounded memory. Backups store the names of its fields.
+
+    Attributes:
+        names: The variables.
+        columns: For each group of `width` steps, each variable's largest norm.
+        first, last: The first and the last step that were added.
+        width: The steps in a column. It doubles whenever there would be too many columns.
+    """
 
     names: list[str] = dataclasses.field(default_factory=list)
     columns: list[np.ndarray] = dataclasses.field(default_factory=list)
@@ -29,18 +39,15 @@ class NormGrid:
             norms = {name: norms.get(name, 0.0) for name in self.names}
         self.first, self.last = self.first or step, step
         while (index := (step - self.first) // self.width) >= _MOST_COLUMNS:
-            pairs = np.arange(0, len(self.columns), 2)
-            self.columns, self.width = (
-                list(np.maximum.reduceat(self.columns, pairs)),
-                2 * self.width,
-            )
+            self.columns = list(np.maximum.reduceat(self.columns, range(0, len(self.columns), 2)))
+            self.width *= 2
         while len(self.columns) <= index:
             self.columns.append(np.zeros(len(self.names)))
-        column = self.columns[index]
-        np.maximum(column, list(norms.values()), out=column)
+        np.maximum(self.columns[index], list(norms.values()), out=self.columns[index])
 
 
 def layer_of(name: str) -> str:
+    """The path of the layer that holds the variable of this name."""
     return name.rpartition("/")[0] or name
 
 
@@ -52,18 +59,45 @@ def by_layer(names: Sequence[str], rows: np.ndarray) -> tuple[list[str], np.ndar
     return list(layers), np.array(list(layers.values()))
 
 
+def heat_map(
+    names: Sequence[str], rows: Iterable[np.ndarray], height: int, width: int
+) -> tuple[np.ndarray, tuple[float, float]]:
+    """What the log's picture and `GradientHistory.plot` show.
+
+    Args:
+        names: The variables or layers.
+        rows: For each of `names`, its norms by step.
+        height, width: The most cells. Where norms must share one, it shows the largest, so that
+            no spike falls between pixels.
+
+    Returns:
+        log10 of each cell's norm, and the values that get the lowest and the highest colour.
+    """
+    cells = np.array([_largest_of_groups(row, width) for row in rows])
+    with np.errstate(divide="ignore"):
+        return np.log10(_largest_of_groups(cells, height)), colour_range(names, cells)
+
+
+def _largest_of_groups(values: np.ndarray, most: int) -> np.ndarray:
+    groups = min(most, len(values))
+    return np.maximum.reduceat(values, np.arange(groups) * len(values) // groups)
+
+
 def colour_range(names: Sequence[str], rows: np.ndarray) -> tuple[float, float]:
-    """As powers of ten. It leaves out gradients that are only rounding error, such as that of
-    attention's key bias, and keeps those that have vanished for a whole layer."""
-    seen = [row[np.isfinite(row) & (row > 0)] for row in rows]
-    usual = {n: np.median(row) for n, row in zip(names, seen, strict=True) if row.size}
-    if not usual:
+    """The norms that the colours span, as powers of ten.
+
+    It leaves out gradients that are only rounding error, such as that of attention's key bias,
+    and keeps those that have vanished for a whole layer.
+    """
+    shown = {n: row[np.isfinite(row) & (row > 0)] for n, row in zip(names, rows, strict=True)}
+    typical = {name: np.median(row) for name, row in shown.items() if row.size}
+    if not typical:
         return -1.0, 1.0
     largest: dict[str, float] = {}
-    for name, norm in usual.items():
+    for name, norm in typical.items():
         largest[layer_of(name)] = max(norm, largest.get(layer_of(name), 0))
-    real = {name for name, norm in usual.items() if norm > _ROUNDING * largest[layer_of(name)]}
-    kept = np.concatenate([row for n, row in zip(names, seen, strict=True) if n in real])
-    low = np.log10(np.quantile(kept, 0.002, method="lower"))
-    high = np.log10(min(kept.max(), _WIDEST_RISE * max(usual.values())))
+    real = [name for name, norm in typical.items() if norm > _ROUNDING * largest[layer_of(name)]]
+    kept = np.concatenate([shown[name] for name in real])
+    low = np.log10(np.quantile(kept, _OUTLIERS, method="lower"))
+    high = np.log10(min(kept.max(), _WIDEST_RISE * max(typical.values())))
     return float(min(low, high - 1)), float(high)

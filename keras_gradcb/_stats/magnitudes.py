@@ -21,6 +21,7 @@ class Magnitudes:
         self._variances = np.zeros(_BINS)
 
     def add_all(self, values: np.ndarray) -> None:
+        """Counts every element."""
         flat = values.reshape(-1)
         for start in range(0, len(flat), _CHUNK):
             chunk = np.abs(flat[start : start + _CHUNK])
@@ -48,7 +49,7 @@ class Magnitudes:
         return self._at(below, rank), self._at(below, rank - error), self._at(below, rank + error)
 
     def _at(self, below: np.ndarray, rank: float) -> float:
-        """Interpolated between neighbours, as by `numpy.percentile`."""
+        """The value of this rank, interpolated between neighbours as by `numpy.percentile`."""
         if rank >= below[-1] - 1:
             return self.largest
         whole, share = divmod(max(rank, 0.0), 1)

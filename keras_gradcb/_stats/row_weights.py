@@ -1,4 +1,4 @@
-"""How much one row of a classifier's data may weigh, as `compile` and `fit` tell."""
+"""The largest class or sample weight in a classifier's `fit`, which raises its typical norm."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ import numpy as np
 from keras_gradcb._backend import backend
 from keras_gradcb._keras import internals
 
-ABSURD_WEIGHT = 1e5  # A weight, over the typical one, that is a bad record and no rare class.
+# A weight above this multiple of the median comes from a corrupt record, not from a rare class.
+ABSURD_WEIGHT = 1e5
 
 
 def heaviest_in_fit(model: keras.Model) -> float:
@@ -27,6 +28,7 @@ def _has_cross_entropy(model: keras.Model) -> bool:
 
 
 def _heaviest(sample_weight: Any) -> float:
+    """The largest plausible weight in `fit`'s argument, and at least 1."""
     found = [1.0]
     for given in keras.tree.flatten(sample_weight):
         if given is not None:

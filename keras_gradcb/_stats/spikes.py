@@ -1,20 +1,22 @@
-"""The usual gradient norm of a run, against which a spike is measured."""
+"""The typical gradient norm of a run, against which a spike is measured."""
 
 import dataclasses
 import math
 import statistics
 from typing import Any
 
-SPIKE_RATIO = 15
-NEW_LEVEL = 50  # Finite spikes in a row, after which they count as usual.
-_WINDOW = 20
-_ORDINARY_LOSS = 0.3  # Of a classifier that is still learning, in nats.
+SPIKE_RATIO = 15  # A norm above this multiple of the typical one is a spike.
+NEW_LEVEL = 50  # After so many finite spikes in a row, their level becomes the typical one.
+_WINDOW = 20  # The steps of the running median.
+_ORDINARY_LOSS = 0.3  # The cross-entropy of a classifier that is still learning, in nats.
 
 
 @dataclasses.dataclass
 class UsualNorm:
-    """The highest running median so far. One that sank as the run converges would make spikes of
-    its rare and hard rows."""
+    """A run's typical norm, which is the highest running median so far.
+
+    If it fell as the run converges, batches with rare or hard rows would count as spikes.
+    """
 
     recent: list[float] = dataclasses.field(default_factory=list)
     highest: float = 0.0
@@ -26,6 +28,7 @@ class UsualNorm:
 
     @property
     def value(self) -> float:
+        """The typical norm. Until the window is half full, that is the running median."""
         return self.highest or self.latest
 
     def add(self, norm: float) -> None:
@@ -37,18 +40,18 @@ class UsualNorm:
 
 @dataclasses.dataclass
 class Spikes:
-    """Tells spikes from usual norms, where nobody skips them."""
+    """Finds the spikes in a series of norms. Backups store the names of its fields."""
 
-    usual: UsualNorm = dataclasses.field(default_factory=UsualNorm)
+    usual: UsualNorm = dataclasses.field(default_factory=UsualNorm)  # The typical norm.
     in_a_row: int = 0
-    highest: float = 0.0  # Of those in a row.
+    highest: float = 0.0  # The largest of the spikes in a row.
 
     @classmethod
     def from_dict(cls, state: dict[str, Any]) -> "Spikes":
         return cls(**{**state, "usual": UsualNorm(**state["usual"])})
 
     def add(self, norm: float, ordinary: float) -> bool:
-        """Returns whether it is a spike. If not, it counts toward the usual norm as `ordinary`."""
+        """Returns whether `norm` is a spike. If not, `ordinary` counts toward the typical norm."""
         if math.isfinite(norm) and norm <= (SPIKE_RATIO * self.usual.value or math.inf):
             self.usual.add(ordinary)
             self.in_a_row, self.highest = 0, 0.0

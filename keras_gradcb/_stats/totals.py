@@ -1,4 +1,4 @@
-"""Running totals of gradients. They stay on the device: a batch moves a sample at most."""
+"""Running totals of gradients. They stay on the device, and a batch sends at most a sample."""
 
 import functools
 import math
@@ -62,6 +62,7 @@ def _zeros(gradients: list[Any]) -> list[Any]:
 def _add(
     sums: list[Any], absolutes: list[Any], gradients: list[Any], positions: list[Any], shift: Any
 ) -> tuple[list[Any], list[Any], Any]:
+    """The compiled part of `_Accumulator.add`. `shift` moves the sample to other elements."""
     ops = keras.ops
     sums, absolutes, shift = list(sums), list(absolutes), ops.convert_to_tensor(shift)
     samples, extremes = [], []
@@ -100,6 +101,7 @@ class Totals:
         self._unread: tuple[Any, np.ndarray] | None = None
 
     def add(self, gradients: Mapping[str, Any], rows: int) -> None:
+        """Adds the gradients of a batch of this many rows."""
         names, tensors = tuple(gradients), list(gradients.values())
         if (names, rows) != (self._names, self._rows) or self._batches == _BATCHES_ON_DEVICE:
             self.flush()
@@ -159,6 +161,7 @@ class MeanGradient:
         self._rows.update(dict.fromkeys(gradients, rows))
 
     def norms(self) -> list[float]:
+        """The norm of each variable's mean gradient."""
         return [array_norm(backend().to_numpy(t)) / self._rows[n] for n, t in self._totals.items()]
 
 

@@ -1,41 +1,29 @@
-"""The course of a series, kept in constant memory."""
+"""How a series of norms or losses has developed, kept in constant memory."""
 
-import collections
+import dataclasses
 import itertools
 import math
 import statistics
-from typing import Any
 
-_WINDOW = 20
-_OUTLINE = 512
+_WINDOW = 20  # So many of the first and of the latest values are kept.
+_OUTLINE = 512  # The most values that are kept of the whole series.
+# Levels within this ratio count as equal. Even a decay as slow as 1/√t falls by more than that
+# from the second third of a series to the last.
+_SAME_LEVEL = 0.8
+_SMALLEST_FALL = 0.01  # As a share of the first values. Anything less is no improvement.
 
 
+@dataclasses.dataclass
 class Trend:
-    def __init__(self) -> None:
-        self.count = 0
-        self.first = math.nan
-        self.lowest = math.inf
-        self.recent: collections.deque[float] = collections.deque(maxlen=_WINDOW)
-        self._earliest: list[float] = []
-        self._outline: list[float] = []  # Every `_stride`-th value.
-        self._stride = 1
+    """A summary of the finite values of a series. Backups store the names of its fields."""
 
-    def get_state(self) -> dict[str, Any]:
-        return {
-            "count": self.count,
-            "first": self.first,
-            "lowest": self.lowest,
-            "recent": list(self.recent),
-            "earliest": self._earliest,
-            "outline": self._outline,
-            "stride": self._stride,
-        }
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self.count, self.first, self.lowest = state["count"], state["first"], state["lowest"]
-        self.recent = collections.deque(state["recent"], _WINDOW)
-        self._earliest, self._outline = list(state["earliest"]), list(state["outline"])
-        self._stride = state["stride"]
+    count: int = 0
+    first: float = math.nan
+    lowest: float = math.inf
+    earliest: list[float] = dataclasses.field(default_factory=list)
+    recent: list[float] = dataclasses.field(default_factory=list)
+    outline: list[float] = dataclasses.field(default_factory=list)  # Every `stride`-th value.
+    stride: int = 1
 
     @property
     def is_long(self) -> bool:
@@ -46,45 +34,40 @@ class Trend:
         """Adds a value. One that is not finite is left out."""
         if not math.isfinite(value):
             return
-        if not self.count:
-            self.first = value
         if self.count < _WINDOW:
-            self._earliest.append(value)
-        if self.count % self._stride == 0:
-            self._outline.append(value)
-            if len(self._outline) == _OUTLINE:
-                self._outline, self._stride = self._outline[::2], self._stride * 2
+            self.earliest.append(value)
+        if self.count % self.stride == 0:
+            self.outline.append(value)
+            if len(self.outline) == _OUTLINE:
+                self.outline, self.stride = self.outline[::2], self.stride * 2
         self.count += 1
-        self.lowest = min(self.lowest, value)
-        self.recent.append(value)
+        self.first, self.lowest = self.earliest[0], min(self.lowest, value)
+        self.recent = [*self.recent[1 - _WINDOW :], value]
 
     def plateau(self) -> float | None:
-        """The level at which the series has settled, if its last two thirds lie level."""
-        third = len(self._outline) // 3
+        """The level at which the series has settled, if its last two thirds have the same."""
+        third = len(self.outline) // 3
         if third < 4:
             return None
-        earlier = statistics.median(self._outline[-2 * third : -third])
-        later = statistics.median(self._outline[-third:])
-        # Even a decay as slow as 1/√t loses more than a fifth between the two.
-        return later if 0.8 * earlier <= later <= 1.25 * earlier else None
+        earlier = statistics.median(self.outline[-2 * third : -third])
+        later = statistics.median(self.outline[-third:])
+        return later if _SAME_LEVEL * earlier <= later <= 1 / _SAME_LEVEL * earlier else None
 
-    def usual_before_dip(self) -> float:
+    def level_before_dip(self) -> float:
         """The recent median if the last value is a dip in a noisy series, else 0."""
         if len(self.recent) <= _WINDOW // 2:
             return 0.0
         *before, last = self.recent
-        rises = sum(b > a for a, b in itertools.pairwise(before))
-        usual = statistics.median(before)
-        return usual if rises >= len(before) / 4 and last < 0.8 * usual else 0.0
+        is_noisy = sum(b > a for a, b in itertools.pairwise(before)) >= len(before) / 4
+        level = statistics.median(before)
+        return level if is_noisy and last < _SAME_LEVEL * level else 0.0
 
     def has_fallen(self) -> bool:
         """Whether the latest values lie below the earliest by more than their noise."""
         size = max(1, min(_WINDOW, self.count // 2))
-        early, late = self._earliest[:size], list(self.recent)[-size:]
-        start = statistics.fmean(early)
+        start, end = statistics.fmean(self.earliest[:size]), statistics.fmean(self.recent[-size:])
         # From differences of neighbours, so that a steady fall does not count as noise.
-        jumps = [abs(b - a) for a, b in itertools.pairwise(late)]
-        noise = 2 * statistics.median(jumps or [0.0])
-        end, least = statistics.fmean(late), 0.01 * abs(start)
+        jumps = [abs(b - a) for a, b in itertools.pairwise(self.recent[-size:])]
+        noise, least = 2 * statistics.median(jumps or [0.0]), _SMALLEST_FALL * abs(start)
         on_average = start - end > max(least, noise / math.sqrt(size))
         return on_average or self.first - end > max(least, noise)

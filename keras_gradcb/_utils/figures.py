@@ -23,21 +23,17 @@ def require(module_name: str) -> ModuleType:
         ) from error
 
 
-@functools.cache
-def _figure_class() -> type:
-    class Figure(require("matplotlib.figure").Figure):  # type: ignore[misc]
-        def _repr_png_(self) -> bytes:
-            # Notebooks only learn to draw figures once pyplot has been used.
-            buffer = io.BytesIO()
-            self.savefig(buffer, format="png")
-            return buffer.getvalue()
-
-    return Figure
-
-
 def new_figure(width: float, height: float) -> Any:
-    require("matplotlib.figure")
-    return _figure_class()(figsize=(width, height), layout="constrained")
+    """A Matplotlib figure of this size in inches."""
+    figure = require("matplotlib.figure").Figure(figsize=(width, height), layout="constrained")
+    # Notebooks only learn to draw figures once pyplot has been used.
+    figure._repr_png_ = functools.partial(as_png, figure)
+    return figure
+
+
+def as_png(figure: Any, dpi: int | None = None) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=dpi)
+    return buffer.getvalue()
 
 
 def plain(text: str) -> str:
@@ -58,5 +54,5 @@ def label_rows(axes: Any, names: Sequence[str]) -> None:
 
 
 def rows_height(count: int) -> float:
-    """Inches in which `label_rows` does not overlap."""
+    """The height in inches at which the labels of `label_rows` do not overlap."""
     return max(2.0, 0.14 * min(count, _MOST_ROW_LABELS) + 0.8)

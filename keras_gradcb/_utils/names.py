@@ -1,7 +1,7 @@
 """Stable names for variables, the `variables=` argument, and lists in messages."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,17 +10,15 @@ from keras_gradcb._utils.arguments import rejection
 
 
 def unique(wanted: Sequence[str]) -> list[str]:
-    """Gives repeats `_1`, `_2`, never taking a name that is wanted elsewhere."""
-    taken = set(wanted)
-    repeats: dict[str, int] = {}
+    """Adds `_1`, `_2` to repeated names, skipping any result that is itself in `wanted`."""
+    taken, repeats = set(wanted), dict[str, int]()
     names = []
     for base in wanted:
         name = base
-        if base in repeats:
-            while name in taken:
-                repeats[base] += 1
-                name = f"{base}_{repeats[base]}"
-            taken.add(name)
+        while base in repeats and name in taken:
+            repeats[base] += 1
+            name = f"{base}_{repeats[base]}"
+        taken.add(name)
         repeats.setdefault(base, 0)
         names.append(name)
     return names
@@ -34,76 +32,79 @@ def name_variables(model: keras.Model, others: Iterable[Any] = ()) -> dict[int, 
 
 
 class Selection:
-    """The variables that a `variables=` argument picks."""
+    """The variables that a `variables=` argument selects.
+
+    Attributes:
+        entries: The Keras variables and compiled regular expressions. With none, it selects all.
+    """
 
     def __init__(self, variables: Any) -> None:
-        self._everything = variables is None
-        self._entries: list[Any] = []
-        if self._everything:
-            return
-        rule = "None, or one or several Keras variables or regular expressions"
-        several = isinstance(variables, list | tuple | set | frozenset)
-        if several and not variables:
-            raise ValueError(rejection("variables", rule, variables))
-        for entry in variables if several else [variables]:
-            if not isinstance(entry, str | re.Pattern | keras.Variable):
-                raise TypeError(rejection("variables", rule, variables))
-            try:
-                self._entries.append(re.compile(entry) if isinstance(entry, str) else entry)
-            except re.error as error:
-                raise ValueError(rejection("variables", f"{rule} ({error})", variables)) from None
+        self.entries = [] if variables is None else _read_entries(variables)
+        self.restart()
+
+    def __reduce__(self) -> tuple:
+        return Selection, (self.entries or None,)  # Leaves out the variables of the last fit.
 
     def __deepcopy__(self, memo: dict) -> "Selection":
-        # A copied variable would belong to no model.
-        return self
+        return Selection(self.entries or None)  # A copied variable would belong to no model.
+
+    def restart(self) -> None:
+        """Begins a new fit, at whose first step every entry must match again."""
+        self._offered: Mapping[str, keras.Variable] | None = None
+
+    def among(self, variables: Mapping[str, keras.Variable]) -> list[str]:
+        """`pick` for each step of a fit, repeated only when a layer was frozen or unfrozen."""
+        if variables is not self._offered:
+            self._names = self.pick(variables, must_match=self._offered is None)
+            self._offered = variables
+        return self._names
 
     def pick(self, variables: Mapping[str, keras.Variable], must_match: bool = True) -> list[str]:
-        """The chosen names, in order. With `must_match`, every entry must match something."""
-        if self._everything:
-            return list(variables)
+        """The selected names, in order. With `must_match`, every entry must match something."""
         chosen: set[str] = set()
-        for entry in self._entries:
+        for entry in self.entries:
             if isinstance(entry, re.Pattern):
                 matches, shown = [n for n in variables if entry.search(n)], entry.pattern
             else:
                 matches, shown = [n for n, v in variables.items() if v is entry], entry.path
             if must_match and not matches:
-                some = ", ".join(list(variables)[:8]) + (", ..." if len(variables) > 8 else "")
-                rule = f"a match for at least one trainable variable ({some})"
+                rule = f"a match for at least one trainable variable ({first_few(variables, 8)})"
                 raise ValueError(rejection("variables", rule, shown))
             chosen.update(matches)
-        return [name for name in variables if name in chosen]
+        return [name for name in variables if name in chosen or not self.entries]
 
 
-class Chosen:
-    """A selection's names in one fit. They change when a layer is frozen or unfrozen."""
+def _read_entries(variables: Any) -> list[Any]:
+    rule = "None, or one or several Keras variables or regular expressions"
+    entries = variables if isinstance(variables, list | tuple | set | frozenset) else [variables]
+    if not entries:
+        raise ValueError(rejection("variables", rule, variables))
+    if not all(isinstance(entry, str | re.Pattern | keras.Variable) for entry in entries):
+        raise TypeError(rejection("variables", rule, variables))
+    try:
+        return [re.compile(entry) if isinstance(entry, str) else entry for entry in entries]
+    except re.error as error:
+        raise ValueError(rejection("variables", f"{rule} ({error})", variables)) from None
 
-    def __init__(self, selection: Selection) -> None:
-        self._selection = selection
-        self._offered: Mapping[str, keras.Variable] | None = None
-        self._names: list[str] = []
 
-    def __reduce__(self) -> tuple:
-        return Chosen, (self._selection,)  # A copy holds none of the model's variables.
-
-    def among(self, variables: Mapping[str, keras.Variable]) -> list[str]:
-        if variables is not self._offered:
-            self._names = self._selection.pick(variables, must_match=self._offered is None)
-            self._offered = variables
-        return self._names
+def first_few(items: Collection[Any], most: int) -> str:
+    """Items for a message: `1, 2, ...`."""
+    return ", ".join(map(str, list(items)[:most])) + (", ..." if len(items) > most else "")
 
 
 def listed(names: Sequence[str], most: int = 6) -> str:
-    """Names for a message."""
+    """Names for a message: `'a', 'b' and 3 more`."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(f"'{name}'" for name in names[:most]) + rest
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun: `1 step`, `2 steps`."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def listed_rows(rows: Sequence[int], most: int = 6) -> str:
+    """Rows for a message: `row 1`, `rows 1, 2 and 5`."""
     words = [str(row) for row in rows]
     if len(words) > most:
         words[most - 1 :] = [f"{len(words) - most + 1} more"]
@@ -111,5 +112,6 @@ def listed_rows(rows: Sequence[int], most: int = 6) -> str:
 
 
 def as_columns(table: Sequence[Sequence[str]]) -> str:
+    """Rows of cells as text, in columns that are aligned to the left."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in table)

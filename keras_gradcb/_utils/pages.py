@@ -1,10 +1,11 @@
 """What all HTML pages share. They need no script and no other file."""
 
 import base64
-import io
 from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
+
+from keras_gradcb._utils.figures import as_png
 
 # Every selector starts with the class, so that a notebook around the fragment keeps its look.
 _STYLE = """
@@ -33,6 +34,7 @@ def document(title: str, body: str) -> str:
 
 
 def fragment(parts: Sequence[str], style: str = "") -> str:
+    """The parts with their style sheet, for a notebook cell or as the body of a `document`."""
     return f'<div class="gradcb"><style>{_STYLE}{style}</style>' + "\n".join(parts) + "</div>"
 
 
@@ -42,10 +44,8 @@ def image(media_type: str, data: bytes, description: str) -> str:
 
 
 def plot(draw: Callable[[], Any], description: str) -> str:
+    """The figure that `draw` returns, or a note on how to install Matplotlib."""
     try:
-        figure = draw()
+        return image("image/png", as_png(draw(), dpi=130), description)
     except ImportError as error:
         return f"<p>The plot is left out. {escape(str(error))}</p>"
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130)
-    return image("image/png", buffer.getvalue(), description)

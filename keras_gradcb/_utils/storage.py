@@ -4,11 +4,16 @@ import contextlib
 import importlib
 import importlib.util
 import os
+import shutil
+import tempfile
 import urllib.parse
 import urllib.request
+from collections.abc import Iterator
 from typing import Any
 
 import keras
+
+_COPY_BYTES = 1 << 24  # Each read or write of a bucket is a request, so they are large.
 
 
 class _Disk:
@@ -50,7 +55,11 @@ def is_remote(path: str) -> bool:
 
 
 def files_at(path: str) -> Any:
-    """TensorFlow brings `gs://` along, but takes seconds to import on another backend."""
+    """The file system of a path or URL.
+
+    TensorFlow knows `gs://` without a further package, but takes seconds to import. So on another
+    backend, fsspec is tried first.
+    """
     if not is_remote(path):
         return _Disk()
     if keras.backend.backend() != "tensorflow":
@@ -67,18 +76,42 @@ def open_file(path: str, mode: str) -> Any:
     return files_at(path).GFile(path, mode)
 
 
+@contextlib.contextmanager
+def on_disk(path: str, mode: str) -> Iterator[str]:
+    """A local path for the file, for code that cannot open a URL or needs random access.
+
+    A file at a URL is downloaded before the block with the mode `"rb"`, and uploaded after it
+    with `"wb"`.
+    """
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        local = os.path.join(folder, "copy")
+        if mode == "rb":
+            _copy(path, local)
+        yield local
+        if mode == "wb":
+            _copy(local, path)
+
+
+def _copy(source: str, target: str) -> None:
+    with open_file(source, "rb") as reading, open_file(target, "wb") as writing:
+        shutil.copyfileobj(reading, writing, _COPY_BYTES)
+
+
 def size_of(path: str) -> int:
     with open_file(path, "rb") as file:
         return file.size() if callable(getattr(file, "size", None)) else file.seek(0, os.SEEK_END)
 
 
 def names_in(folder: str) -> list[str]:
-    """Sorted, and none if there is no such folder."""
+    """The sorted names in a folder, and none if there is no such folder."""
     files = files_at(folder)
     return sorted(name.rstrip("/") for name in files.listdir(folder)) if files.isdir(folder) else []
 
 
 def is_file(path: str) -> bool:
-    """A bucket has no folders, and may take the start of any name for one."""
+    """Whether a file has this name. To a bucket, the mere start of a name may `exist` too."""
     files = files_at(path)
     return files.exists(path) and not files.isdir(path)

@@ -1,9 +1,8 @@
 """Clips gradients at a threshold taken from their own history."""
 
 import bisect
-import collections
+import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from keras_gradcb._utils import arguments
@@ -12,24 +11,23 @@ from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, Gradi
 _TAG = "gradients/clip_threshold"
 
 
+@dataclasses.dataclass
 class _Window:
-    """The latest values, also kept sorted so that a percentile costs no sort."""
+    """The latest norms, also kept sorted so that a percentile costs no sort."""
 
-    def __init__(self, size: int, latest: Sequence[float] = (), seen: int = 0) -> None:
-        self.seen = seen
-        self._size = size
-        self._latest = collections.deque(latest[-size:])
-        self._sorted = sorted(self._latest)
+    latest: list[float] = dataclasses.field(default_factory=list)
+    seen: int = 0  # All norms so far, for the warm-up.
 
-    def state(self) -> dict[str, Any]:
-        return {"latest": list(self._latest), "seen": self.seen}
+    def __post_init__(self) -> None:
+        self._sorted = sorted(self.latest)
 
-    def add(self, value: float) -> None:
+    def add(self, norm: float, size: int) -> None:
+        """Adds a norm, and drops the oldest beyond `size`."""
         self.seen += 1
-        self._latest.append(value)
-        bisect.insort(self._sorted, value)
-        if len(self._latest) > self._size:
-            del self._sorted[bisect.bisect_left(self._sorted, self._latest.popleft())]
+        self.latest.append(norm)
+        bisect.insort(self._sorted, norm)
+        while len(self.latest) > size:
+            del self._sorted[bisect.bisect_left(self._sorted, self.latest.pop(0))]
 
     def percentile(self, percent: float) -> float:
         """Interpolated linearly, as by `numpy.percentile`."""
@@ -42,13 +40,17 @@ class GradientAutoClip(GradientCallback):
     """Clips the global norm to a percentile of its recent values.
 
     This is AutoClip (Seetharaman et al., 2020, "AutoClip: Adaptive Gradient Clipping for Source
-    Separation Networks") over a sliding window. Each optimizer has its own threshold, and
-    reports keep the norm from before clipping.
+    Separation Networks") over a sliding window. Each optimizer has its own threshold, which
+    `GradientTensorBoard` logs as `gradients/clip_threshold`. Reports keep the norm from before
+    clipping. The threshold rises when the norms rise, so it is no guard against an explosion.
+
+    It needs a Keras optimizer in `fit`, and does not work in a `GradientMonitor`.
 
     Args:
         percentile: The percentile of the window to clip at, above 0 and at most 100.
-        window: How many previous finite, unclipped norms count.
-        warmup: How many steps pass unclipped at the start of each fit.
+        window: The number of previous steps whose norms count, as they were before clipping.
+            Steps that were skipped or not finite are left out.
+        warmup: The number of steps that pass unclipped at the start of each fit.
 
     Attributes:
         clipped_steps: The steps of the last fit that were clipped.
@@ -85,7 +87,7 @@ class GradientAutoClip(GradientCallback):
         if result.given_norms.keys() - self._windows.keys():
             # Drops optimizers that a `compile` has replaced, so that the new one gets the main tag.
             old = self._windows
-            self._windows = {n: old.get(n) or _Window(self.window) for n in result.given_norms}
+            self._windows = {n: old.get(n) or _Window() for n in result.given_norms}
             self._limits = {n: limit for n, limit in self._limits.items() if n in self._windows}
         for index, (name, window) in enumerate(self._windows.items()):
             norm, limit = result.given_norms.get(name), self._limits.get(name, math.inf)
@@ -95,15 +97,15 @@ class GradientAutoClip(GradientCallback):
                 continue
             if norm > limit and self.clipped_steps[-1:] != [result.step]:
                 self.clipped_steps.append(result.step)
-            window.add(norm)
+            window.add(norm, self.window)
             if window.seen >= self.warmup:
                 # A threshold of 0 would freeze the model.
                 self._limits[name] = window.percentile(self.percentile) or math.inf
 
     def get_backup_state(self) -> dict[str, Any]:
-        windows = {name: window.state() for name, window in self._windows.items()}
+        windows = {name: dataclasses.asdict(window) for name, window in self._windows.items()}
         return {"clipped": self.clipped_steps, "limits": self._limits, "windows": windows}
 
     def set_backup_state(self, state: dict[str, Any]) -> None:
         self.clipped_steps, self._limits = list(state["clipped"]), dict(state["limits"])
-        self._windows = {name: _Window(self.window, **w) for name, w in state["windows"].items()}
+        self._windows = {name: _Window(**fields) for name, fields in state["windows"].items()}

@@ -6,20 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from keras_gradcb._stats.layers import colour_range
+from keras_gradcb._stats.layers import heat_map
 from keras_gradcb._utils import arguments, figures
-from keras_gradcb._utils.names import Chosen, Selection
+from keras_gradcb._utils.names import Selection
 from keras_gradcb.callbacks.base import GradientCallback, GradientResult, always
 
-_MOST_COLUMNS = 1000
+_MOST_COLUMNS = 1000  # About one for each pixel of the heat map.
+_EMPTY: dict[str, Any] = {"steps": [], "global_norms": [], "losses": [], "norms": {}}
 
 
 class GradientHistory(GradientCallback):
-    """Records the gradient norms of a fit as arrays.
+    """Records the gradient norms of a fit as arrays, ready for pandas or a plot.
+
+    Each `fit` starts a new record.
 
     Args:
-        update_freq: Steps divisible by this are kept.
-        variables: Keras variables or regular expressions that narrow `norms`.
+        update_freq: Steps that are divisible by this are recorded.
+        variables: The variables in `norms`: one or several Keras variables, or regular
+            expressions that are searched in the variables' names. `None` selects all. An entry
+            that matches nothing is a `ValueError` at the first step. `global_norms` always covers
+            all variables.
+
+    Attributes:
+        steps: The recorded steps, counted from 1.
+        global_norms: The global norm at each of `steps`.
+        losses: The loss of the batch at each of `steps`.
+        norms: A dict from each variable's name to its norm at each of `steps`.
 
     Example:
 
@@ -34,71 +46,78 @@ class GradientHistory(GradientCallback):
         super().__init__()
         self.update_freq = arguments.integer("update_freq", update_freq, 1)
         self._selection = Selection(variables)
-        self.__reset()
+        self.__load(_EMPTY)
 
     @property
     def steps(self) -> np.ndarray:
-        """The steps that were kept."""
+        """The recorded steps."""
         return np.array(self._steps)
 
     @property
     def global_norms(self) -> np.ndarray:
-        """The global norm of each of `steps`."""
+        """The global norm at each of `steps`."""
         return np.array(self._global_norms)
 
     @property
     def norms(self) -> dict[str, np.ndarray]:
-        """Name to the variable's norm at each of `steps`: NaN where it had no gradient."""
+        """Name to the variable's norm at each of `steps`, or NaN where it had no gradient."""
         return {name: np.array(values) for name, values in self._norms.items()}
 
     @property
     def losses(self) -> np.ndarray:
-        """The own loss of each of `steps`: NaN where the step shows none."""
+        """The batch's own loss at each of `steps`, or NaN where the step shows none."""
         return np.array(self._losses)
 
     def plot(self) -> Any:
-        """Returns a Matplotlib figure: the global norm above a variable-by-step heat map."""
+        """Plots the global norm above a heat map of the norms by variable and step.
+
+        Returns:
+            A Matplotlib figure.
+
+        Raises:
+            ValueError: If no step has been recorded.
+            ImportError: If Matplotlib, from the `plot` extra, is not installed.
+
+        Example:
+
+        ```python
+        history = gradcb.GradientHistory()
+        model.fit(x, y, callbacks=[history])
+        history.plot().savefig("gradients.png")
+        ```
+        """
         if not self._steps:
             raise ValueError("There is nothing to plot yet. Pass this callback to `fit` first.")
-        height = figures.rows_height(len(self._norms))
+        steps, global_norms, names = self.steps, self.global_norms, list(self._norms)
+        height = figures.rows_height(len(names))
         figure = figures.new_figure(9, height + 2.2)
         top, bottom = figure.subplots(2, sharex=True, height_ratios=[2, height])
-        steps, global_norms = self.steps, self.global_norms
         top.plot(steps, global_norms, linewidth=1, marker="." if len(steps) < 50 else "")
         if (global_norms[np.isfinite(global_norms)] > 0).any():
             top.set_yscale("log")
         top.set_ylabel("global norm")
 
-        # Each column shows the largest norm of its steps, so that no spike falls between pixels.
-        starts = np.arange(0, len(steps), math.ceil(len(steps) / _MOST_COLUMNS))
-        columns = np.array([np.fmax.reduceat(values, starts) for values in self._norms.values()])
-        with np.errstate(divide="ignore"):
-            image = np.ma.masked_invalid(np.log10(columns))
+        # NaN becomes 0, so that a step without a gradient does not hide its neighbours.
+        rows = (np.fmax(values, 0) for values in self._norms.values())
+        cells, limits = heat_map(names, rows, len(names), _MOST_COLUMNS)
         half = self.update_freq / 2
-        extent = (steps[0] - half, steps[-1] + half, len(columns) - 0.5, -0.5)
-        drawn = bottom.imshow(image, aspect="auto", interpolation="nearest", extent=extent)
-        drawn.set_clim(colour_range(list(self._norms), columns))
-        bottom.set_facecolor("lightgrey")
-        bottom.set_xlabel("step")
-        figures.label_rows(bottom, list(self._norms))
-        figure.colorbar(drawn, ax=bottom, label="log10 norm (grey: 0 or NaN)")
+        extent = (steps[0] - half, steps[-1] + half, len(names) - 0.5, -0.5)
+        image = bottom.imshow(cells, aspect="auto", interpolation="nearest", extent=extent)
+        image.set_clim(limits)
+        bottom.set(facecolor="lightgrey", xlabel="step")
+        figures.label_rows(bottom, names)
+        figure.colorbar(image, ax=bottom, label="log10 norm (grey: 0 or NaN)")
         return figure
 
     @always
     def on_train_begin(self, logs: dict | None = None) -> None:
-        self.__reset()
-
-    def __reset(self) -> None:
-        self._steps = array.array("q")
-        self._global_norms = array.array("d")
-        self._losses = array.array("d")
-        self._norms: dict[str, array.array] = {}
-        self._chosen = Chosen(self._selection)
+        self._selection.restart()
+        self.__load(_EMPTY)
 
     def on_gradient_result(self, result: GradientResult) -> None:
         if not result.completes_step:
             return
-        for name in self._chosen.among(result.variables):
+        for name in self._selection.among(result.variables):
             if name not in self._norms:
                 self._norms[name] = array.array("d", [math.nan]) * len(self._steps)
         if result.step % self.update_freq == 0:
@@ -109,10 +128,12 @@ class GradientHistory(GradientCallback):
                 values.append(result.norms.get(name, math.nan))
 
     def get_backup_state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("steps", "global_norms", "losses", "norms")}
+        return {name: getattr(self, name) for name in _EMPTY}
 
     def set_backup_state(self, state: dict[str, Any]) -> None:
         self._steps = array.array("q", state["steps"])
         self._global_norms = array.array("d", state["global_norms"])
         self._losses = array.array("d", state["losses"])
         self._norms = {name: array.array("d", values) for name, values in state["norms"].items()}
+
+    __load = set_backup_state  # A subclass may override that, to save a state of its own.

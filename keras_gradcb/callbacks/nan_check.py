@@ -1,8 +1,8 @@
 """Keeps a bad batch away from the model, and says where it went bad."""
 
+import dataclasses
 import math
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from keras_gradcb._analysis.data import as_numpy
@@ -11,53 +11,71 @@ from keras_gradcb._log.tags import EVENTS
 from keras_gradcb._recovery import keras_callbacks
 from keras_gradcb._step import Withheld
 from keras_gradcb._utils import arguments
-from keras_gradcb._utils.names import listed
+from keras_gradcb._utils.names import first_few, listed
 from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, GradientResult, always
 
-MOST_SKIPS_IN_A_ROW = 100
+MOST_SKIPS_IN_A_ROW = 100  # After so many, it is the model that is broken, and not the batches.
 # After a skip the seeds move on, or the same dropout mask could fail for ever.
 _SKIP = GradientRequest(check_finite=True)
-_HALT = GradientRequest(check_finite=True, rewind_seeds=True)
+_END = GradientRequest(check_finite=True, rewind_seeds=True)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class NonFiniteGradientError(FloatingPointError):
-    """A step's gradients, loss or forward state were not finite.
+    """Raised by `GradientNaNCheck` when a step's gradients, loss or state are not finite.
+
+    The model is then still that of the last good step. On TensorFlow, the error's `__cause__` is
+    the error of `tf.debugging.check_numerics`.
+
+    Args:
+        message: What went wrong. The other arguments become the attributes of the same name.
 
     Attributes:
-        step: The bad step.
-        variables: Names of the variables whose gradient or state was bad.
-        origin: Where the NaN or Inf began, or `None` with the reason in the message.
-        data: The batch as NumPy arrays `(x, y, sample_weight)`, or `None` in `GradientMonitor`.
+        step: The bad step, counted from 1.
+        variables: The names of the variables whose gradient or state was bad.
+        origin: An `Origin` that says where the NaN or Inf began, from a replay of the batch. If
+            it is `None`, the message gives the reason.
+        data: The batch as NumPy arrays `(x, y, sample_weight)`, or `None` in a `GradientMonitor`.
+
+    Example:
+
+    ```python
+    x[5, 0] = np.nan
+    try:
+        model.fit(x, y, callbacks=[gradcb.GradientNaNCheck()])
+    except gradcb.NonFiniteGradientError as error:
+        print(error.step, error.origin)
+    ```
     """
 
-    def __init__(
-        self,
-        message: str,
-        step: int = 0,
-        variables: Sequence[str] = (),
-        origin: Origin | None = None,
-        data: tuple | None = None,
-    ) -> None:
+    message: dataclasses.InitVar[str]
+    step: int = 0
+    variables: list[str] = dataclasses.field(default_factory=list)
+    origin: Origin | None = None
+    data: tuple | None = None
+
+    def __post_init__(self, message: str) -> None:
         super().__init__(message)
-        self.step = step
-        self.variables = list(variables)
-        self.origin = origin
-        self.data = data
 
 
 class GradientNaNCheck(GradientCallback):
-    """Withholds any step that is not finite, before it reaches the model.
+    """Keeps any step that is not finite from changing the model, and says where the NaN began.
 
-    A step is bad when a gradient or the loss is not finite, a gradient's square overflows, or
-    the step wrote NaN or Inf to the model. It then changes no weight, optimizer slot, moving
-    statistic or metric. An overflow that a dynamic loss scaler can still answer is not bad.
+    A step is bad when a gradient or the loss is not finite, when a gradient's squared norm
+    overflows (which would ruin Adam's slots), or when the step wrote NaN or Inf to the model, such
+    as to batch-norm statistics. It then changes no weight, optimizer slot, moving statistic or
+    metric. An overflow that a dynamic loss scaler can still handle is not bad.
 
+    A skipped batch repeats the logs of the batch before it, or logs 0 at the very start of a fit.
     An epoch whose batches were all bad logs NaN for its training loss and metrics.
 
     Args:
-        action: `"raise"` a `NonFiniteGradientError`, `"stop"` the fit with the same message, or
-            `"skip"` the batch and go on. 100 skips in a row raise, and so does a fit in which
-            every step was skipped.
+        action: What to do at a bad step.
+
+            - `"raise"`: Raise a `NonFiniteGradientError`. A backup is kept.
+            - `"stop"`: Print the same message and end the fit normally, which deletes a backup.
+            - `"skip"`: Drop the batch and go on, with the next random seeds. The first skip
+              warns. 100 skips in a row raise the error, and so does a fit with no step applied.
 
     Attributes:
         stopped_step: The step at which `"stop"` ended the last fit, else `None`.
@@ -90,11 +108,11 @@ class GradientNaNCheck(GradientCallback):
 
     @always
     def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
-        if self.skipped_steps:
+        if self.skipped_steps:  # An epoch that logged NaN must not stay the best one so far.
             keras_callbacks.forget_nan(self.model)
 
     def gradient_request(self, step: int) -> GradientRequest:
-        return _SKIP if self.action == "skip" else _HALT
+        return _SKIP if self.action == "skip" else _END
 
     def on_gradient_result(self, result: GradientResult) -> None:
         if not (result.withheld and "check_finite" in result.withheld.by):
@@ -121,7 +139,7 @@ class GradientNaNCheck(GradientCallback):
         if last_skip and not self._any_applied:
             self._raise(last_skip, "No step was applied, so this run did not train. ")
         if count := len(self.skipped_steps):
-            steps = ", ".join(map(str, self.skipped_steps[:10])) + (", ..." if count > 10 else "")
+            steps = first_few(self.skipped_steps, 10)
             what = "1 bad batch, at step" if count == 1 else f"{count} bad batches, at steps"
             self.gradient_run.print(f"GradientNaNCheck skipped {what} {steps}.")
 
@@ -169,6 +187,7 @@ class GradientNaNCheck(GradientCallback):
 
 
 def symptoms_of(withheld: Withheld) -> str:
+    """What was not finite in a skipped step, for a message."""
     found = ["the loss is not finite"] if withheld.bad_loss else []
     if withheld.nonfinite:
         found.append(f"the gradient holds NaN or Inf for {listed(withheld.nonfinite)}")
@@ -180,6 +199,6 @@ def symptoms_of(withheld: Withheld) -> str:
 
 
 def loss_of(result: GradientResult) -> str:
-    """For the event of a skipped batch, whose loss stays out of the log's curve."""
+    """A skipped batch's loss, for its event, as that loss is left out of the log's curve."""
     is_known = result.loss is not None and math.isfinite(result.loss)
     return f", at a loss of {result.loss:.3g}" if is_known else ""

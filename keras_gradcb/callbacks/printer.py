@@ -6,22 +6,26 @@ from typing import Any
 from keras_gradcb._stats.summaries import as_text
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.figures import shortened
-from keras_gradcb._utils.names import Chosen, Selection
+from keras_gradcb._utils.names import Selection
 from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, GradientResult, always
 
-_MOST_ROWS = 40
+_MOST_ROWS = 40  # A longer table would not fit on a screen.
 
 
 class GradientPrinter(GradientCallback):
     """Prints a table of each variable's name, shape, gradient norm and flags.
 
-    Of more than 40 variables it shows the flagged ones, the largest and the smallest, unless
-    `variables` chose them.
+    The flags are `NaN`, `Inf`, `zero`, and `missing` for a gradient that is `None`. Of more than
+    40 variables, the table shows the flagged ones, the largest and the smallest, unless
+    `variables` selected them.
 
     Args:
-        update_freq: `"epoch"` prints each epoch's last step; a number, each step divisible by it.
-        variables: Keras variables or regular expressions that choose the rows.
-        values: Whether to print the arrays too, under NumPy's print options.
+        update_freq: `"epoch"` prints the last step of each epoch. An integer prints each step
+            that is divisible by it.
+        variables: The rows: one or several Keras variables, or regular expressions that are
+            searched in the variables' names. `None` selects all. An entry that matches nothing is
+            a `ValueError` at the first step. The norms in the heading always cover all variables.
+        values: Whether to print the gradient arrays too, under NumPy's print options.
 
     Example:
 
@@ -37,14 +41,13 @@ class GradientPrinter(GradientCallback):
         self.update_freq = arguments.integer_or("update_freq", update_freq, "epoch", 1)
         self.values = arguments.flag("values", values)
         self._selection = Selection(variables)
-        self._shows_all = variables is not None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_latest": None}
 
     @always
     def on_train_begin(self, logs: dict | None = None) -> None:
-        self._chosen = Chosen(self._selection)
+        self._selection.restart()
         self._latest: GradientResult | None = None
 
     def gradient_request(self, step: int) -> GradientRequest | None:
@@ -55,7 +58,7 @@ class GradientPrinter(GradientCallback):
     def on_gradient_result(self, result: GradientResult) -> None:
         if not result.completes_step:
             return
-        self._chosen.among(result.variables)  # A wrong choice fails at the first step.
+        self._selection.among(result.variables)  # A selection that matches nothing fails at once.
         if isinstance(self.update_freq, str):
             self._latest = result
         elif result.step % self.update_freq == 0:
@@ -68,9 +71,9 @@ class GradientPrinter(GradientCallback):
         self._latest = None
 
     def _print(self, result: GradientResult) -> None:
-        chosen = self._chosen.among(result.variables)
+        chosen = self._selection.among(result.variables)
         names = [name for name in chosen if name in result.norms or name in result.missing]
-        shown = names if self._shows_all else _most_telling(names, result)
+        shown = names if self._selection.entries else _most_notable(names, result)
         rows = [("name", "shape", "norm", "flags")]
         for name in shown:
             norm = f"{result.norms[name]:.3e}" if name in result.norms else "-"
@@ -106,7 +109,8 @@ def _flag(name: str, result: GradientResult) -> str:
     return "" if norm else "zero"
 
 
-def _most_telling(names: list[str], result: GradientResult) -> list[str]:
+def _most_notable(names: list[str], result: GradientResult) -> list[str]:
+    """The flagged variables, NaN and Inf first, and those with the smallest and largest norms."""
     if len(names) <= _MOST_ROWS:
         return names
     flagged = [name for name in names if _flag(name, result)]

@@ -13,14 +13,15 @@ from keras_gradcb._stats.row_weights import heaviest_in_fit
 from keras_gradcb._stats.summaries import Summaries
 from keras_gradcb._step import Tensor
 from keras_gradcb._utils import arguments, storage
-from keras_gradcb._utils.names import Chosen, Selection
+from keras_gradcb._utils.names import Selection
 from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, GradientResult, always
 from keras_gradcb.callbacks.recovery import GradientRecovery
 
 # "auto" counts steps, not seconds, so that several processes agree on it.
 _AUTO_LONGEST_GAP = 1000
-_AUTO_DENSE_HISTOGRAMS = 200
-_AUTO_SPARSE_GAP = 0.05  # As a share of the steps so far.
+_AUTO_DENSE_HISTOGRAMS = 200  # After so many, epochs that follow too closely get none.
+_AUTO_SPARSE_GAP = 0.05  # The least gap from then on, as a share of the steps so far.
+# Unlike `None`, this keeps the compiled step that can return gradients.
 _NOT_NOW = GradientRequest(gradients=False)
 
 
@@ -31,16 +32,28 @@ class GradientTensorBoard(GradientCallback):
     step. Spikes and what other callbacks did are in its Text tab. `read_log` reads it all back.
     A fit that continues or resumes a run stays in it. Any other gets a new one, `gradients_2`.
 
+    Histograms have 30 bins from the minimum to the maximum, and count every finite value. The log
+    is complete when `fit` returns or its step raises.
+
     Args:
-        log_dir: A folder or remote URL, which `keras.callbacks.TensorBoard` may share.
-        update_freq: Each variable's norm is logged on steps divisible by this, on histogram
-            steps and on spikes. The global and summed norms are logged on every step.
-        histogram_freq: Histograms are logged on the first step of every so many epochs; 0 means
-            never. `"auto"` is every epoch, and every 1000 steps inside a long one; after 200
-            histograms, short epochs are thinned out.
-        histogram_steps: Instead of `histogram_freq`: log histograms on steps divisible by this.
-        write_weights: Whether to log histograms of the weights too.
-        variables: Keras variables or regular expressions that narrow the per-variable tags.
+        log_dir: A folder, or a URL such as `gs://bucket/logs`. `keras.callbacks.TensorBoard` may
+            share it. A folder is written every 2 seconds, and a URL every 30. A URL needs its
+            fsspec package, such as `gcsfs` or `s3fs`, unless TensorFlow knows the scheme. If
+            `log_dir` cannot be written, `fit` fails before the first step. A later error only
+            warns.
+        update_freq: Each variable's norm is logged on steps that are divisible by this, on
+            histogram steps and on spikes. The global and summed norms are logged on every step.
+        histogram_freq: With an integer n, histograms are logged on the first step of every n-th
+            epoch, and never for 0. `"auto"` is each epoch's first step, and every 1000 steps
+            inside a long epoch. After 200 histograms, short epochs get one only when the run has
+            grown by 5%.
+        histogram_steps: Instead of `histogram_freq`, logs histograms on steps that are divisible
+            by this.
+        write_weights: Whether to log histograms of the weights too, as they are after the update.
+        variables: The variables that get tags of their own: one or several Keras variables, or
+            regular expressions that are searched in the variables' names. `None` selects all. An
+            entry that matches nothing is a `ValueError` at the first step. The global and summed
+            norms always cover all variables.
 
     Example:
 
@@ -79,14 +92,15 @@ class GradientTensorBoard(GradientCallback):
 
     @always
     def on_train_begin(self, logs: dict | None = None) -> None:
-        self._chosen = Chosen(self._selection)
+        self._selection.restart()
         self._steps = self._histograms = 0
         self._last_histogram: int | None = None
         self.__last_epoch: int | None = None
-        self._log: Overview | None = None
+        self._log: Overview | None = None  # Only the first process has one.
         self._place: LogPlace | None = None
-        self._summaries = Summaries()
+        self._summaries = Summaries(self.write_weights)
         self.__resumed: dict[str, Any] = {}  # The state from a backup.
+        # The last epoch's last step, its logs, and those of their keys that have been written.
         self.__epoch_logs: tuple[int, dict, set[str]] = 0, {}, set()
         self.__is_first_result = True
 
@@ -95,11 +109,12 @@ class GradientTensorBoard(GradientCallback):
         self.__write_epoch_logs()
         if self._place is not None:
             return
-        # Only now is it known whether the fit was resumed, and where.
+        # The log is opened here, as only now is it known whether the fit was resumed, and where.
         run, log_dir = self.gradient_run, storage.resolved(os.fspath(self.log_dir))
         self._place = LogPlace(log_dir, self.model, run, self.__resumed.get("mark"))
         if self._place.log:
-            self._log = Overview(self._place.log, heaviest_in_fit(self.model))
+            has_recovery = any(isinstance(other, GradientRecovery) for other in run.callbacks)
+            self._log = Overview(self._place.log, heaviest_in_fit(self.model), has_recovery)
             if self.__resumed.get("overview"):
                 self._log.set_state(self.__resumed["overview"])
             run.add_log(self._log)
@@ -107,52 +122,44 @@ class GradientTensorBoard(GradientCallback):
     @always
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         if self._log and self._steps:
-            values = {tags.EPOCH: epoch, tags.FINGERPRINT: fingerprint(self.model)}
-            self._log.write(self.gradient_run.step, values)
-            self.__epoch_logs = self.gradient_run.step, {} if logs is None else logs, set()
+            step = self.gradient_run.step
+            self.__write(step, {tags.EPOCH: epoch, tags.FINGERPRINT: fingerprint(self.model)})
+            self.__epoch_logs = step, {} if logs is None else logs, set()
             self.__write_epoch_logs()
 
     @always
     def on_train_end(self, logs: dict | None = None) -> None:
         self.__write_epoch_logs()
         if self._log and not self.__is_first_result:
-            self._log.write(
-                self.gradient_run.step, {tags.LAST_FINGERPRINT: fingerprint(self.model)}
-            )
+            self.__write(self.gradient_run.step, {tags.LAST_FINGERPRINT: fingerprint(self.model)})
             self._log.log.is_finished = True
 
     def gradient_request(self, step: int) -> GradientRequest | None:
-        if self._is_histogram_step(step):
-            return GradientRequest(
-                gradients=True, on_weights=self.__log_weights, weights_before=self.__pick
-            )
-        return _NOT_NOW if self.histogram_freq else None
+        if not self._is_histogram_step(step):
+            return _NOT_NOW if self.histogram_freq else None
+        on_weights, pick = self.__log_weights, self.__pick
+        return GradientRequest(gradients=True, on_weights=on_weights, weights_before=pick)
 
     def on_gradient_result(self, result: GradientResult) -> None:
         if self._log and self._place and self.__is_first_result:
-            self.__begin(self._log, self._place, result)
+            self.__mark_beginning(self._log, self._place, result)
         self.__is_first_result = False
-        is_guarded = any(isinstance(c, GradientRecovery) for c in self.gradient_run.callbacks)
-        stands_out = self._log is not None and self._log.add(result, is_guarded)
-        values = _describe_step(result)
-        is_due = with_histograms = False
+        with_norms = self._log is not None and self._log.add(result)
+        values = _step_values(result)
         if result.completes_step:
             with_histograms = bool(result.gradients) and self._is_histogram_step(result.step)
-            is_due = with_histograms or result.step % self.update_freq == 0
+            with_norms |= with_histograms or result.step % self.update_freq == 0
             self._steps, self.__last_epoch = self._steps + 1, result.epoch
-            self._chosen.among(result.variables)  # A selection that matches nothing fails at once.
-        if is_due or stands_out:
-            values.update(self.__variable_norms(result))
-        if with_histograms:
-            self._histograms, self._last_histogram = self._histograms + 1, result.step
-            names = [name for name in self._chosen.among(result.variables) if name in result.norms]
-            self._summaries.add_gradients({("gradient", n): result.gradients[n] for n in names})
-            # They wait for the weights' to share one fetch. But a fit's first step may have got
-            # its number only now, too late to ask for weights.
-            if self.histogram_steps and self._steps == 1:
-                values.update(self.__take_summaries())
-        if self._log and values:
-            self._log.write(result.step, values)
+            names = self._selection.among(result.variables)
+            if with_histograms:
+                self._histograms, self._last_histogram = self._histograms + 1, result.step
+                gradients = {name: result.gradients[name] for name in names if name in result.norms}
+                self._summaries.add_gradients(gradients)
+                # These wait for the weights, to share one fetch. But a fit's first step may have
+                # got its number only now, too late to ask for weights.
+                if self.histogram_steps and self._steps == 1:
+                    values |= self._summaries.take()
+        self.__write(result.step, values | self.__variable_norms(result) if with_norms else values)
 
     def get_backup_state(self) -> dict[str, Any]:
         state = {"steps": self._steps, "histograms": self._histograms, "last": self._last_histogram}
@@ -166,36 +173,43 @@ class GradientTensorBoard(GradientCallback):
         self._steps, self._histograms = state["steps"], state["histograms"]
         self._last_histogram, self.__resumed = state["last"], state
 
+    def __write(self, step: int, values: Mapping[str, Value | None]) -> None:
+        """Writes the values that are not `None`, if this process has a log."""
+        known = {tag: value for tag, value in values.items() if value is not None}
+        if self._log and known:
+            self._log.write(step, known)
+
     def __write_epoch_logs(self) -> None:
         """Later callbacks add to the same dict, such as `learning_rate`, so it is read again."""
         step, logs, written = self.__epoch_logs
         new = {k: v for k, v in logs.items() if k not in written and isinstance(v, numbers.Real)}
         written.update(new)
-        if self._log and new:
-            self._log.write(step, {f"{tags.HISTORY}{key}": float(v) for key, v in new.items()})
+        self.__write(step, {f"{tags.HISTORY}{key}": float(v) for key, v in new.items()})
 
-    def __variable_norms(self, result: GradientResult) -> dict[str, Value]:
-        norms = result.withheld.norms if result.withheld else result.norms
-        names = self._chosen.among(result.variables)
+    def __variable_norms(self, result: GradientResult) -> dict[str, float]:
+        norms, names = (result.withheld or result).norms, self._selection.among(result.variables)
         return {f"{tags.NORM}{name}": norms[name] for name in names if name in norms}
 
-    def __begin(self, log: Overview, place: LogPlace, result: GradientResult) -> None:
-        """TensorBoard's fast server drops old points only of the tags that are written again."""
-        step, values = result.step, dict[str, Value]()
-        last_steps = reader.ending(place.earlier_files, lambda first, _: first <= step).last_steps
-        repeated = {tag: last for tag, last in last_steps.items() if last >= step}
+    def __mark_beginning(self, log: Overview, place: LogPlace, result: GradientResult) -> None:
+        """Logs that the run is resumed or new, and hides the spikes and NaNs that it replaces.
+
+        TensorBoard's fast server drops old points only of the tags that are written again.
+        """
+        step = result.step
+        end = reader.read_end(place.earlier_files, lambda first, _: first <= step)
+        repeated = {tag: last for tag, last in end.last_steps.items() if last >= step}
         if tags.NONFINITE in repeated:
-            values[tags.NONFINITE] = 0
-        if repeated.keys() & {tags.NONFINITE, tags.EVENTS}:  # A spike has left points of its own.
-            values.update(self.__variable_norms(result))
+            log.write(step, {tags.NONFINITE: 0})
+        if tags.NONFINITE in repeated or tags.EVENTS in repeated:
+            self.__write(step, self.__variable_norms(result))
             log.draws_next = True
         if repeated or self.__resumed:
             replaces = f" It replaces steps {step} to {max(repeated.values())}." if repeated else ""
-            values[tags.EVENTS] = f"The run was resumed here.{replaces}"
+            log.write(step, {tags.EVENTS: f"The run was resumed here.{replaces}"})
         elif place.is_beside_others:
-            values[tags.EVENTS] = "A new run began, beside the earlier ones in its folder."
-        if values:
-            log.write(step, values)
+            log.write(
+                step, {tags.EVENTS: "A new run began, beside the earlier ones in its folder."}
+            )
 
     def _is_histogram_step(self, step: int) -> bool:
         if self.histogram_steps:
@@ -217,34 +231,18 @@ class GradientTensorBoard(GradientCallback):
     def __log_weights(self, before: dict[str, Tensor], after: Mapping[str, Tensor]) -> None:
         if self.gradient_run.step != self._last_histogram:
             return
-        weights = {
-            ("weight", name): [side[name] for side in (after, before) if name in side]
-            for name in self._chosen.among(after)
-        }
-        self._summaries.add_weights(weights, self.write_weights)
-        if (values := self.__take_summaries()) and self._log:
-            self._log.write(self.gradient_run.step, values)
-
-    def __take_summaries(self) -> dict[str, Value]:
-        values: dict[str, Value | None] = {}
-        for (kind, name), summary in self._summaries.take().items():
-            if kind == "gradient":
-                values[f"gradient_zeros/{name}"] = summary.zeros
-                if summary.magnitudes:
-                    values[f"gradient_log10/{name}"] = summary.magnitudes.buckets()
-            else:
-                values[f"update_ratio/{name}"] = summary.change
-            if summary.values and (kind == "gradient" or self.write_weights):
-                values[f"{kind}_histogram/{name}"] = summary.values.buckets()
-        return {tag: value for tag, value in values.items() if value is not None}
+        names = self._selection.among(after)
+        weights = {n: [side[n] for side in (after, before) if n in side] for n in names}
+        self._summaries.add_weights(weights)
+        self.__write(self.gradient_run.step, self._summaries.take())
 
 
-def _describe_step(result: GradientResult) -> dict[str, Value]:
+def _step_values(result: GradientResult) -> dict[str, Value | None]:
+    """The numbers that are logged on every step."""
     values: dict[str, Value | None] = {}
-    # An overflow that the loss scaler answered is routine, and is not counted.
-    unanswered = result.nonfinite if result.applied else ()
-    if nonfinite := result.withheld.nonfinite if result.withheld else unanswered:
-        values[tags.NONFINITE] = len(nonfinite)
+    # An overflow that the loss scaler handled is routine, and is not counted.
+    if result.withheld or result.applied:
+        values[tags.NONFINITE] = len((result.withheld or result).nonfinite) or None
     if result.completes_step:
         values[tags.GLOBAL_NORM] = result.global_norm
         values[tags.LOSS] = result.loss if result.applied else None
@@ -252,4 +250,4 @@ def _describe_step(result: GradientResult) -> dict[str, Value]:
         values["gradients/loss_scale"] = result.loss_scale
         for index, (name, rate) in enumerate(result.learning_rates.items()):
             values[f"{tags.RATE}/{name}" if index else tags.RATE] = rate
-    return {tag: value for tag, value in values.items() if value is not None}
+    return values

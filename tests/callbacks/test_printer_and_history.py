@@ -75,3 +75,13 @@ def test_history_is_ready_for_pandas_and_plots_what_it_holds():
     curve, heat_map = history.plot().axes[:2]
     np.testing.assert_array_equal(curve.lines[0].get_ydata(), history.global_norms)
     np.testing.assert_allclose(heat_map.images[0].get_array(), np.log10(table.T))
+    assert history.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_long_history_plots_every_spike_also_between_steps_without_a_gradient():
+    norms, history = np.tile([1.0, np.nan], 1500), gradcb.GradientHistory()
+    norms[1500], norms[-3:] = 100, np.nan
+    state = {"steps": range(1, 3001), "global_norms": norms, "losses": norms, "norms": {"w": norms}}
+    history.set_backup_state(state)
+    (cells,) = history.plot().axes[1].images[0].get_array()
+    assert cells.tolist() == [0] * 500 + [2] + [0] * 498 + [None]

@@ -96,15 +96,15 @@ def test_a_spike_is_kept_with_its_layer_and_each_variables_norm(recovers, tmp_pa
     norms[[69, 120, 150]] = 16, 14, 1e4
     others = [gradcb.GradientRecovery(verbose=0)] * recovers
     fit(*scripted(norms, SGD(0.0)), board(tmp_path, update_freq=1000), *others, batch_size=1)
-    log, told = read_log(tmp_path), events(tmp_path)
+    log, texts = read_log(tmp_path), events(tmp_path)
     assert log["gradient_norm/m/linear/weight"] == {70: 16, 151: 1e4}
-    assert list(told) == [70, 151] and "16 times the typical 1, mostly in 'm/linear" in told[70]
+    assert list(texts) == [70, 151] and "16 times the typical 1, mostly in 'm/linear" in texts[70]
     peaks = log["_overview/peak_norm"]
     assert [peaks[step] for step in (69, 70, 71, 200)] == [1, 16, 1, 1] and 14 in peaks.values()
 
 
 @on_one_backend
-def test_a_run_that_stays_bad_is_told_once(tmp_path):
+def test_a_run_that_stays_bad_gets_one_event(tmp_path):
     norms = [1] * 20 + [100] * 80 + [np.nan] * 80
     fit(*scripted(norms, SGD(0.0)), board(tmp_path, update_freq=1000), batch_size=1)
     assert list(events(tmp_path)) == [21, 101]
@@ -126,26 +126,26 @@ def test_the_peak_norm_stays_within_tensorboards_sample_and_hides_no_step(steps,
 
 
 @on_one_backend
-def test_each_callback_tells_what_it_did_and_a_name_stays_text(tmp_path):
+def test_each_callback_logs_what_it_did_and_a_name_stays_text(tmp_path):
     name = "<img src=x>\n# *a*"
     x, y = data(10)
     model = dense_model(middle=[keras.layers.Dense(4, "relu", False, "zeros", name=name)])
     stopping = gradcb.GradientNormStopping(1e9, patience=9, verbose=0)
     callbacks = gradcb.GradientDiagnosis(verbose=0), stopping, board(tmp_path / "a")
     fit(model, x, y, *callbacks)
-    told = events(tmp_path / "a")
-    assert "GradientDiagnosis, at the start" in told[1] and "<img src=x>" in told[1]
+    texts = events(tmp_path / "a")
+    assert "GradientDiagnosis, at the start" in texts[1] and "<img src=x>" in texts[1]
     assert all(
-        line.startswith("    Gradient") for text in told.values() for line in text.split("\n")
+        line.startswith("    Gradient") for text in texts.values() for line in text.split("\n")
     )
-    assert "GradientNormStopping stopped at step 9" in told[9]
+    assert "GradientNormStopping stopped at step 9" in texts[9]
 
     callbacks = board(tmp_path / "b"), gradcb.GradientRecovery(), gradcb.GradientNaNCheck()
     with pytest.raises(gradcb.NonFiniteGradientError):
         fit(dense_model(), poisoned(x, 8), y, *callbacks, Wreck(2))
-    told = events(tmp_path / "b")
-    assert "GradientRecovery clipped" in told[3] and "GradientRecovery rewound" in told[5]
-    assert "the inputs held NaN for row 1" in told[9]
+    texts = events(tmp_path / "b")
+    assert "GradientRecovery clipped" in texts[3] and "GradientRecovery rewound" in texts[5]
+    assert "the inputs held NaN for row 1" in texts[9]
     assert list(read_log(tmp_path / "b")["_overview/layers"]) == [9], "also after an error"
 
 
@@ -183,10 +183,10 @@ def test_a_further_fit_replaces_nothing(tmp_path):
 @pytest.mark.parametrize("layers", [2, 500])
 def test_the_picture_shows_one_spike_and_one_nan_where_they_were(layers):
     grid, steps = NormGrid(), 3000
-    usual = {f"l{i}/w": 1.0 for i in range(layers)}
+    typical = {f"l{i}/w": 1.0 for i in range(layers)}
     for step in range(1, steps + 1):
         grid.add(
-            step, usual | {750: {"l0/w": 50}, 1500: {f"l{layers - 1}/w": math.nan}}.get(step, {})
+            step, typical | {750: {"l0/w": 50}, 1500: {f"l{layers - 1}/w": math.nan}}.get(step, {})
         )
     area = np.array(Image.open(io.BytesIO(picture.draw(grid))))[30:470, 225:645]
     assert len(grid.columns) <= 512

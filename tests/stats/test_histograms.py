@@ -15,23 +15,27 @@ def place(request, monkeypatch):
 
 
 def of_gradient(array):
+    """The histogram of the values, that of the magnitudes, and the share of zeros."""
     summaries = Summaries()
-    summaries.add_gradients({"key": keras.ops.convert_to_tensor(array)})
-    return summaries.take()["key"]
+    summaries.add_gradients({"w": keras.ops.convert_to_tensor(array)})
+    values = summaries.take()
+    return tuple(values[f"gradient_{kind}/w"] for kind in ("histogram", "log10", "zeros"))
 
 
-def of_weight(*arrays):
-    summaries = Summaries()
-    summaries.add_weights({"key": list(map(keras.ops.convert_to_tensor, arrays))}, bins=True)
-    return summaries.take()["key"]
+def of_weight(*arrays, with_histogram=True):
+    """The histogram and the update ratio."""
+    summaries = Summaries(with_histogram)
+    summaries.add_weights({"w": list(map(keras.ops.convert_to_tensor, arrays))})
+    values = summaries.take()
+    return values["weight_histogram/w"], values["update_ratio/w"]
 
 
-def assert_matches_numpy(histogram, values):
+def assert_matches_numpy(buckets, values):
     counts, edges = np.histogram(values, bins=30)
-    assert (histogram.low, histogram.high) == pytest.approx((edges[0], edges[-1]), rel=1e-12, abs=0)
-    assert histogram.counts.sum() == len(values)
+    assert (buckets[0, 0], buckets[-1, 1]) == pytest.approx((edges[0], edges[-1]), rel=1e-12, abs=0)
+    assert buckets[:, 2].sum() == len(values)
     # A float32 within rounding of an edge may fall on either side.
-    assert abs(np.cumsum(histogram.counts - counts)).max() <= len(values) // 30_000
+    assert abs(np.cumsum(buckets[:, 2] - counts)).max() <= len(values) // 30_000
 
 
 @pytest.mark.parametrize("size", [7, 150_001, 300_001])
@@ -53,7 +57,7 @@ def test_histograms_match_numpy_in_float64(place, size):
 def test_the_widest_and_the_narrowest_range(place, shape):
     for row in [-3e38, -1.1e38, 0.1e38, 2.1e38, 3e38], 1 + np.array([0, 1, 2, 4, 7]) * 2.0**-23:
         array = np.array(row, "float32")
-        assert_matches_numpy(of_weight(array.reshape(shape)).values, array.astype("float64"))
+        assert_matches_numpy(of_weight(array.reshape(shape))[0], array.astype("float64"))
 
 
 def test_long_runs_of_zeros_hide_no_magnitude(place):
@@ -71,7 +75,8 @@ def test_degenerate_tensors(place, shape):
 
     assert of_gradient(full(np.nan)) == (None, None, 0)
     assert of_gradient(full(0.0))[1:] == (None, 1)
-    assert list(of_gradient(full(100.0)).values.buckets()[-1]) == [100, 100, full(0).size]
-    assert list(of_gradient(full(-100.0)).magnitudes.buckets()[-1]) == [2, 2, full(0).size]
-    assert of_weight(full(3.0), full(2.0)).change == pytest.approx(0.5)
-    assert of_weight(full(3.0), full(0.0)).change is of_weight(full(3.0)).change is None
+    assert list(of_gradient(full(100.0))[0][-1]) == [100, 100, full(0).size]
+    assert list(of_gradient(full(-100.0))[1][-1]) == [2, 2, full(0).size]
+    assert of_weight(full(3.0), full(2.0))[1] == pytest.approx(0.5)
+    assert of_weight(full(3.0), full(0.0))[1] is of_weight(full(3.0))[1] is None
+    assert of_weight(full(3.0), full(2.0), with_histogram=False) == (None, pytest.approx(0.5))
