@@ -2,12 +2,21 @@
 PYTHON ?= python3
 BACKENDS ?= tensorflow jax torch
 WORKERS ?= 2
+PIP_OPTIONS ?=
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 PYTEST = pytest -q -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-rest $(BACKENDS:%=test-%) test-release lint test-oldest test-oldest-jax bench
+# The folders and files, anywhere under tests/, that depend most on the versions of JAX and Keras:
+# the training step, then dry runs, recorded layers, statistics on the device and backups.
+INTERNALS = backend fit keras step test_monitor.py \
+	test_compute_gradients.py test_shares.py test_survey_no_trace.py test_diagnose_after_fit.py \
+	test_histograms.py test_skips.py test_resume.py
+find_tests = $(or $(shell find tests -name $(1)),$(error INTERNALS lists $(1), which is not in tests/))
+
+.PHONY: demo test test-rest $(BACKENDS:%=test-%) test-release lint bench
+.PHONY: test-oldest test-oldest-jax test-oldest-jax-internals
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/digits.py
@@ -42,10 +51,18 @@ test-oldest: .venv-oldest/ready test-oldest-jax
 test-oldest-jax: .venv-oldest-jax/ready
 	KERAS_BACKEND=jax .venv-oldest-jax/bin/$(PYTEST) --ignore tests/release
 
+test-oldest-jax-internals: .venv-oldest-jax/ready
+	KERAS_BACKEND=jax .venv-oldest-jax/bin/$(PYTEST) $(foreach name,$(INTERNALS),$(call find_tests,$(name)))
+
 bench: .venv/ready
-	set -e; for backend in $(BACKENDS); do for script in speed scale depth survey diagnosis_time recovery_cost; do \
+	set -e; for backend in $(BACKENDS); do for script in speed scale depth survey recovery_cost; do \
 		KERAS_BACKEND=$$backend .venv/bin/python benchmarks/$$script.py; \
 	done; done
+	set -e; for backend in $(BACKENDS); do \
+		for command in pairs "pairs --trial-steps 100 --after-fit" grid models time; do \
+			KERAS_BACKEND=$$backend .venv/bin/python -m benchmarks.diagnosis $$command; \
+		done; \
+	done
 	KERAS_BACKEND=jax .venv/bin/python benchmarks/slow_data.py
 	.venv/bin/python benchmarks/long_log.py
 	KERAS_BACKEND=jax .venv/bin/python benchmarks/recovery.py
@@ -54,20 +71,20 @@ bench: .venv/ready
 
 .venv-demo/ready: setup.cfg
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install -q -e ".[examples]"
+	.venv-demo/bin/pip install -q $(PIP_OPTIONS) -e ".[examples]"
 	touch $@
 
 .venv/ready: setup.cfg tests/requirements.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q -e ".[dev]" -r tests/requirements.txt
+	.venv/bin/pip install -q $(PIP_OPTIONS) -e ".[dev]" -r tests/requirements.txt
 	touch $@
 
 .venv-oldest/ready: setup.cfg tests/oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q -e ".[dev]" -c tests/oldest.txt
+	.venv-oldest/bin/pip install -q $(PIP_OPTIONS) -e ".[dev]" -c tests/oldest.txt
 	touch $@
 
 .venv-oldest-jax/ready: setup.cfg tests/oldest-jax.txt
 	$(PYTHON) -m venv .venv-oldest-jax
-	.venv-oldest-jax/bin/pip install -q -e ".[dev]" -r tests/oldest-jax.txt
+	.venv-oldest-jax/bin/pip install -q $(PIP_OPTIONS) -e ".[dev]" -r tests/oldest-jax.txt
 	touch $@
