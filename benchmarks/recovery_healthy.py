@@ -15,9 +15,10 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from diagnosis_labels import COLLECTIONS
-from diagnosis_models import mlp
-from diagnosis_parts import Case, digits, trained
+from diagnosis.data import digits
+from diagnosis.models import COLLECTIONS
+from diagnosis.models.development import mlp
+from diagnosis.models.parts import program, trained
 from keras.optimizers import SGD, Adam
 from keras.optimizers.schedules import CosineDecayRestarts
 
@@ -32,11 +33,11 @@ def restarted(optimizer, rate, **options):
     return mlp(2, "relu", optimizer(CosineDecayRestarts(rate, 150, t_mul=1.5), **options))
 
 
-CASES = [
-    *(case for cases in COLLECTIONS.values() for case in cases if not case.planted),
-    Case("restarts_sgd", None, digits, partial(restarted, SGD, 0.1, momentum=0.9)),
-    Case("restarts_adam", None, digits, partial(restarted, Adam, 0.01)),
-    Case("second_fit", None, digits, lambda: trained(mlp(2, "relu"), digits(), 100)),
+RUNS = [
+    *(run for runs in COLLECTIONS.values() for run in runs if not run.fault),
+    program("restarts_sgd", None, digits, partial(restarted, SGD, 0.1, momentum=0.9)),
+    program("restarts_adam", None, digits, partial(restarted, Adam, 0.01)),
+    program("second_fit", None, digits, lambda: trained(mlp(2, "relu"), digits(), 100)),
 ]
 
 
@@ -47,13 +48,12 @@ def gan():
 
 
 if keras.backend.backend() == "tensorflow":
-    CASES.append(Case("gan", None, lambda: (digits()[0], None), gan, steps=3000))
+    RUNS.append(program("gan", None, lambda: (digits()[0], None), gan, steps=3000))
 
 
-def weights_after(case, *callbacks):
-    keras.backend.clear_session()
-    model, x, y = case.make()
-    steps = case.steps * (1 if case.name in LARGE else LONGER)
+def weights_after(run, *callbacks):
+    model, x, y = run.make()
+    steps = run.steps * (1 if run.name in LARGE else LONGER)
     epochs = math.ceil(steps / math.ceil(len(x) / BATCH))
     model.fit(x, y, BATCH, epochs, verbose=0, callbacks=list(callbacks))
     return model.get_weights()
@@ -63,13 +63,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     names, disturbed = parser.parse_args().names, 0
-    for case in CASES:
-        if case.name in names or not names:
+    for run in RUNS:
+        if run.name in names or not names:
             recovery = gradcb.GradientRecovery(verbose=0)
-            pairs = zip(weights_after(case, recovery), weights_after(case), strict=True)
+            pairs = zip(weights_after(run, recovery), weights_after(run), strict=True)
             gap = max(np.abs(a - b).max() for a, b in pairs)
             disturbed += bool(recovery.incidents)
-            print(f"{case.name:24} incidents: {len(recovery.incidents)}, weights differ by {gap:g}")
+            print(f"{run.name:24} incidents: {len(recovery.incidents)}, weights differ by {gap:g}")
             for incident in recovery.incidents[:3]:
                 print(f"    step {incident.step} {incident.action}: {incident.reason}")
             sys.stdout.flush()

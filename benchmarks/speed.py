@@ -72,9 +72,9 @@ def compare(name, folder, options):
 
 if __name__ == "__main__":
     device = keras.distribution.list_devices()[0]
-    usual = [name for name in WORKLOADS if name not in LARGE or not device.startswith("cpu")]
+    defaults = [name for name in WORKLOADS if name not in LARGE or not device.startswith("cpu")]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=usual, help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=defaults, help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=3.0, help="the length of a plain fit")
     parser.add_argument("--only-ours", action="store_true", help="leave out the alternatives")

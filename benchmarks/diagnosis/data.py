@@ -1,52 +1,11 @@
-"""What the pairs are made of. The data is synthetic, or bundled with scikit-learn."""
+"""The programs' data: synthetic, or bundled with scikit-learn. Every call gives the same arrays.
 
-from collections.abc import Callable
-from typing import NamedTuple
+The digits are "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak. The tumors
+are "Breast Cancer Wisconsin (Diagnostic)" by W. H. Wolberg, W. N. Street and O. L. Mangasarian.
+"""
 
-import keras
 import numpy as np
 from sklearn import datasets
-
-BINARY, CATEGORICAL = "binary_crossentropy", "categorical_crossentropy"
-SPARSE = "sparse_categorical_crossentropy"
-
-
-class Pair(NamedTuple):
-    name: str
-    cause: str  # The kind of finding that should come first.
-    task: str  # "classes" or "values".
-    build: Callable
-
-    def make(self, fixed):
-        keras.backend.clear_session()
-        keras.utils.set_random_seed(0)
-        return self.build(fixed)
-
-
-PAIRS = []
-
-
-def pair(cause, task):
-    """Lists a function from `fixed` to a compiled model, its inputs and its targets."""
-
-    def register(build):
-        PAIRS.append(Pair(build.__name__, cause, task, build))
-        return build
-
-    return register
-
-
-def program(model, x, y, optimizer, loss, metric="accuracy"):
-    if isinstance(model, list):
-        dtype = "int32" if x.dtype == "int32" else "float32"
-        model = keras.Sequential([keras.Input(x.shape[1:], dtype=dtype), *model])
-    model.compile(optimizer=optimizer, loss=loss, metrics=[metric] if metric else None)
-    return model, x, y
-
-
-def logit_bce():
-    """PyTorch's loss on probabilities refuses targets outside 0 to 1. This one trains on them."""
-    return keras.losses.BinaryCrossentropy(from_logits=True)
 
 
 def floats(a):
@@ -65,16 +24,60 @@ def one_hot(y):
     return np.eye(int(y.max()) + 1, dtype="float32")[y]
 
 
-def bundled(name):
-    x, y = getattr(datasets, "load_" + name)(return_X_y=True)
+def bundled(name, standardize=False, **options):
+    """One of scikit-learn's data sets, shuffled."""
+    x, y = getattr(datasets, "load_" + name)(return_X_y=True, **options)
     order = rng().permutation(len(x))
-    return floats(x[order]), y[order]
+    return floats(standardized(x) if standardize else x)[order], y[order]
 
 
-def digits(shape=(64,)):
-    """Pixels between 0 and 1."""
+def digits(shape=(64,), scale=1 / 16):
+    """By default the pixels are between 0 and 1."""
     x, y = bundled("digits")
-    return (x / 16).reshape(-1, *shape), y
+    return (x * scale).reshape(-1, *shape), y
+
+
+def digit_images():
+    return digits((8, 8, 1))
+
+
+def digit_rows():
+    return digits((8, 8))
+
+
+def digit_pixels():
+    return digits((64, 1))
+
+
+def digit_tokens():
+    x, y = digits(scale=1)
+    return x.astype("int32"), y
+
+
+def digit_photos():
+    x, y = digit_images()
+    return x.repeat(4, axis=1).repeat(4, axis=2).repeat(3, axis=3), y
+
+
+def cancer(raw=False):
+    x, y = bundled("breast_cancer", standardize=not raw)
+    return x, floats(y[:, None])
+
+
+def wine(raw=False):
+    return bundled("wine", standardize=not raw)
+
+
+def diabetes(raw=False):
+    """The targets are left unscaled: 25 to 346."""
+    x, y = bundled("diabetes", standardize=not raw, scaled=False)
+    return x, floats(y[:, None])
+
+
+def tags():
+    """Rows that each have any number of six tags."""
+    x = floats(rng().normal(size=(2000, 15)))
+    return x, floats(x @ rng(1).normal(size=(15, 6)) > 0)
 
 
 def table(n=2000, d=12, k=2, **kw):

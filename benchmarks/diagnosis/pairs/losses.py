@@ -3,31 +3,27 @@
 import keras
 from keras import layers, ops, optimizers
 
-from .parts import (
-    BINARY,
-    CATEGORICAL,
-    SPARSE,
+from ..data import (
     boxes,
     bundled,
     digits,
     floats,
     friedman,
-    logit_bce,
-    pair,
-    program,
-    rng,
     standardized,
     table,
+    tags,
     texts,
     windows,
 )
+from ..program import compiled
+from .parts import BINARY, CATEGORICAL, SPARSE, logit_bce, pair
 
 
 @pair("loss_mismatch", "classes")
 def softmax_of_one_unit(fixed):
     """A softmax over a single unit is always 1."""
     x, y = table(d=20)
-    return program(
+    return compiled(
         [
             layers.Dense(50, "relu"),
             layers.Dropout(0.2),
@@ -48,7 +44,7 @@ def softmax_of_one_unit(fixed):
 def categorical_loss_on_one_unit(fixed):
     """Categorical cross-entropy is given one sigmoid unit."""
     x, y = texts()
-    return program(
+    return compiled(
         [
             layers.Embedding(200, 16),
             layers.Conv1D(16, 3, activation="relu"),
@@ -67,7 +63,7 @@ def categorical_loss_on_one_unit(fixed):
 def topics_into_binary_head(fixed):
     """A two-class network is reused for many classes."""
     x, y = texts(t=8, k=5)
-    return program(
+    return compiled(
         [
             layers.Embedding(200, 16),
             layers.GRU(16),
@@ -85,7 +81,7 @@ def topics_into_binary_head(fixed):
 def labels_one_and_two(fixed):
     """The two classes are coded 1 and 2 under binary cross-entropy."""
     x, y = bundled("breast_cancer")
-    return program(
+    return compiled(
         [
             layers.Dense(16, "relu", kernel_initializer="random_uniform"),
             layers.Dense(8, "relu"),
@@ -106,7 +102,7 @@ def masks_of_255(fixed):
     def dice(t, p):
         return -(2 * ops.sum(t * p) + 1) / (ops.sum(t) + ops.sum(p) + 1)
 
-    return program(
+    return compiled(
         [
             layers.Conv2D(8, 3, padding="same", activation="relu"),
             layers.Conv2D(8, 3, padding="same", activation="relu"),
@@ -123,7 +119,7 @@ def masks_of_255(fixed):
 def sigmoid_on_regression(fixed):
     """A sigmoid cannot reach targets that lie between 1 and 28."""
     x, y = friedman()
-    return program(
+    return compiled(
         [
             layers.Dense(64, "relu"),
             layers.Dropout(0.1),
@@ -141,7 +137,7 @@ def sigmoid_on_regression(fixed):
 def relu_on_signed_series(fixed):
     """A ReLU output cannot give the negative half of a series."""
     x, y = windows()
-    return program(
+    return compiled(
         [layers.SimpleRNN(16), layers.Dense(1, None if fixed else "relu")],
         x,
         y,
@@ -155,7 +151,7 @@ def relu_on_signed_series(fixed):
 def logits_taken_for_probabilities(fixed):
     """The last layer gives logits, but the loss is named by a string."""
     x, y = digits((8, 8, 1))
-    return program(
+    return compiled(
         [
             layers.Conv2D(12, 3, activation="relu"),
             layers.MaxPooling2D(),
@@ -174,7 +170,7 @@ def logits_taken_for_probabilities(fixed):
 def class_numbers_under_mse(fixed):
     """Softmax outputs are compared with class numbers by squared error."""
     x, y = digits((8, 8))
-    return program(
+    return compiled(
         [layers.Flatten(), layers.Dense(64, "relu"), layers.Dense(10, "softmax")],
         x,
         y[:, None],
@@ -186,9 +182,8 @@ def class_numbers_under_mse(fixed):
 @pair("loss_mismatch", "classes")
 def softmax_for_many_tags(fixed):
     """Rows have several tags, but the head is a softmax with the categorical loss."""
-    x = floats(rng().normal(size=(2000, 15)))
-    y = floats(x @ rng(1).normal(size=(15, 6)) > 0)
-    return program(
+    x, y = tags()
+    return compiled(
         [
             layers.Dense(64, "relu"),
             layers.Dropout(0.1),
@@ -205,7 +200,7 @@ def softmax_for_many_tags(fixed):
 def standardised_autoencoder_with_bce(fixed):
     """Cross-entropy is asked to rebuild standardised columns."""
     x = standardized(bundled("breast_cancer")[0])
-    return program(
+    return compiled(
         [
             layers.Dense(24, "relu"),
             layers.Dense(10, "relu"),
@@ -229,7 +224,7 @@ def own_loss_broadcasts(fixed):
         t = ops.reshape(t, (-1, 1) if fixed else (-1,))
         return ops.mean(ops.square(t - p))
 
-    return program(
+    return compiled(
         [layers.Dense(48, "elu"), layers.Dense(24, "elu"), layers.Dense(1)],
         standardized(x),
         standardized(y),
@@ -249,7 +244,7 @@ def overlap_minimised(fixed):
         score = (both + 1) / (ops.sum(t + p, (1, 2, 3)) - both + 1)
         return 1 - score if fixed else score
 
-    return program(
+    return compiled(
         [
             layers.Conv2D(6, 3, padding="same"),
             layers.BatchNormalization(),

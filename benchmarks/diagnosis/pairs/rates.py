@@ -4,19 +4,9 @@ import keras
 import numpy as np
 from keras import layers, optimizers
 
-from .parts import (
-    CATEGORICAL,
-    SPARSE,
-    digits,
-    floats,
-    one_hot,
-    pair,
-    program,
-    rng,
-    signals,
-    table,
-    texts,
-)
+from ..data import digits, floats, one_hot, rng, signals, table, texts
+from ..program import compiled
+from .parts import CATEGORICAL, SPARSE, pair
 
 
 @pair("learning_rate", "values")
@@ -24,7 +14,7 @@ def parabola_with_big_steps(fixed):
     """SGD at 0.1 on a parabola."""
     x = floats(rng().uniform(0, 5, (320, 1)))
     y = floats(5 * x * x + rng(1).standard_t(5, x.shape))
-    return program(
+    return compiled(
         [
             layers.Dense(50, "relu"),
             layers.Dense(30, "relu", kernel_initializer="random_uniform"),
@@ -41,7 +31,7 @@ def parabola_with_big_steps(fixed):
 def adam_at_a_tenth(fixed):
     """Adam gets a rate meant for SGD."""
     x, y = digits((8, 8, 1))
-    return program(
+    return compiled(
         [
             layers.Conv2D(12, 3, padding="same", activation="relu"),
             layers.Conv2D(12, 3, activation="relu"),
@@ -63,7 +53,7 @@ def adam_at_a_tenth(fixed):
 def frozen_base_tiny_rate(fixed):
     """A new head is trained with SGD at 1e-5."""
     x, y = digits((8, 8, 1))
-    return program(
+    return compiled(
         [
             layers.Conv2D(
                 16, 3, activation="relu", kernel_initializer="he_normal", trainable=False
@@ -85,7 +75,7 @@ def frozen_base_tiny_rate(fixed):
 def adadelta_default(fixed):
     """An old script relies on Adadelta's rate being 1; it is now 0.001."""
     x, y = signals()
-    return program(
+    return compiled(
         [
             layers.Conv1D(16, 5, activation="relu"),
             layers.MaxPooling1D(),
@@ -105,7 +95,7 @@ def adadelta_default(fixed):
 def xor_too_slowly(fixed):
     """Small SGD steps do not leave the XOR plateau."""
     x = floats(np.tile([[0, 0], [0, 1], [1, 0], [1, 1]], (64, 1)))
-    return program(
+    return compiled(
         [layers.Dense(8), layers.Activation("tanh"), layers.Dense(1), layers.Activation("sigmoid")],
         x,
         floats(x[:, 0] != x[:, 1]),
@@ -124,7 +114,7 @@ def transformer_rate_too_high(fixed):
     h = layers.LayerNormalization()(h + layers.MultiHeadAttention(2, 12)(h, h))
     h = layers.LayerNormalization()(h + layers.Dense(24)(layers.Dense(48, "relu")(h)))
     h = layers.Dense(16, "relu")(layers.Dropout(0.1)(layers.GlobalAveragePooling1D()(h)))
-    return program(
+    return compiled(
         keras.Model(i, layers.Dense(4, "softmax")(h)),
         x,
         y,
@@ -138,7 +128,7 @@ def schedule_decays_at_once(fixed):
     """decay_steps was thought to count epochs, so the rate is gone within a few batches."""
     x, y = table(k=4)
     rate = optimizers.schedules.ExponentialDecay(1e-3, 2000 if fixed else 2, 0.5)
-    return program(
+    return compiled(
         [layers.Dense(48, "relu"), layers.Dense(48, "relu"), layers.Dense(4, "softmax")],
         x,
         y,

@@ -4,10 +4,7 @@ import keras
 import numpy as np
 from keras import layers, ops, optimizers
 
-from .parts import (
-    BINARY,
-    CATEGORICAL,
-    SPARSE,
+from ..data import (
     boxes,
     bundled,
     digits,
@@ -15,14 +12,14 @@ from .parts import (
     friedman,
     houses,
     one_hot,
-    pair,
-    program,
     rng,
     standardized,
     table,
     texts,
     windows,
 )
+from ..program import compiled
+from .parts import BINARY, CATEGORICAL, SPARSE, pair
 
 
 @pair("unscaled", "classes")
@@ -37,7 +34,7 @@ def passenger_table_with_ids(fixed):
     )
     x = floats(np.c_[deck, r.permutation(n), sex, age, r.integers(1000, 350000, n), fare])
     y = (2.5 * sex - deck - 0.02 * age + 1.3 + r.normal(0, 0.6, n) > 0).astype(int)
-    return program(
+    return compiled(
         [
             layers.Dense(128),
             layers.Activation("relu"),
@@ -57,7 +54,7 @@ def raw_columns_into_tanh(fixed):
     """Columns in the hundreds go into tanh layers."""
     x, y = bundled("wine")
     u = {"kernel_initializer": "random_uniform"}
-    return program(
+    return compiled(
         [
             layers.Dense(64, **u),
             layers.Activation("tanh"),
@@ -79,7 +76,7 @@ def three_raw_columns(fixed):
     """Three columns with large offsets go into a narrow network."""
     x, y = table(d=3)
     u = {"kernel_initializer": "random_uniform"}
-    return program(
+    return compiled(
         [
             layers.Dense(12, "relu", **u),
             layers.Dense(3, "relu", **u),
@@ -97,7 +94,7 @@ def three_raw_columns(fixed):
 def pixels_to_255(fixed):
     """Pixels are not divided by 255 before momentum SGD."""
     x, y = digits((8, 8, 1))
-    return program(
+    return compiled(
         [
             layers.Conv2D(16, 3, activation="relu"),
             layers.MaxPooling2D(),
@@ -118,7 +115,7 @@ def pixels_to_255(fixed):
 def pixels_divided_twice(fixed):
     """Pixels are divided by 255 in the loader and again in the model."""
     x, y = digits((8, 8, 1))
-    return program(
+    return compiled(
         [
             layers.Rescaling(1 / 255),
             layers.Conv2D(12, 3, activation="relu"),
@@ -138,7 +135,7 @@ def pixels_divided_twice(fixed):
 def prices_in_dollars(fixed):
     """Inputs are standardised, but the targets stay in the hundreds of thousands."""
     x, y = houses()
-    return program(
+    return compiled(
         [
             layers.Dense(32, "relu", kernel_initializer="random_normal"),
             layers.Dense(16, "relu"),
@@ -160,7 +157,7 @@ def share_price_lstm(fixed):
     if fixed:
         lo, span = x.min(), np.ptp(x)
         x, y = (x - lo) / span, (y - lo) / span
-    return program(
+    return compiled(
         [layers.LSTM(24), layers.Dropout(0.1), layers.Dense(1)], x, y, optimizers.Adam(3e-3), "mse"
     )
 
@@ -170,7 +167,7 @@ def fourth_power(fixed):
     """Inputs to 100 and targets to 1e8."""
     x = floats(rng().uniform(-100, 100, (2000, 1)))
     y = x**4
-    return program(
+    return compiled(
         [layers.Dense(50, "sigmoid"), layers.Dense(50, "elu"), layers.Dense(1)],
         standardized(x) if fixed else x,
         standardized(y) if fixed else y,
@@ -184,7 +181,7 @@ def fourth_power(fixed):
 def raw_houses_with_sgd(fixed):
     """Raw areas and years with plain SGD overflow at once."""
     x, y = houses()
-    return program(
+    return compiled(
         [layers.Dense(20, "relu"), layers.Dense(1)],
         standardized(x) if fixed else x,
         y / 1e5,
@@ -202,7 +199,7 @@ def features_from_shuffled_generator(fixed):
     x, y = floats(np.maximum((x[order] - 0.3) @ rng().normal(0, 0.3, (64, 48)), 0)), y[order]
     if not fixed:
         x = rng(1).permutation(x)
-    return program(
+    return compiled(
         [layers.Dense(64, "relu"), layers.Dropout(0.5), layers.Dense(10, "softmax")],
         x,
         one_hot(y),
@@ -216,7 +213,7 @@ def files_in_text_order(fixed):
     """Files are listed as 1, 10, 100 while labels are in number order."""
     x, _, c = boxes(1500)
     order = sorted(range(len(x)), key=int if fixed else str)
-    return program(
+    return compiled(
         [
             layers.Conv2D(8, 3, strides=2, activation="relu"),
             layers.Flatten(),
@@ -236,7 +233,7 @@ def reviews_shuffled_alone(fixed):
     """Texts and labels are shuffled by two separate calls."""
     x, y = texts(4000)
     a, b = rng(1).permutation(4000), rng(2).permutation(4000)
-    return program(
+    return compiled(
         [
             layers.Embedding(200, 16),
             layers.GlobalAveragePooling1D(),
@@ -256,7 +253,7 @@ def reshape_for_transpose(fixed):
     x, y = friedman()
     stored = np.ascontiguousarray(standardized(x).T)
     x = stored.T.copy() if fixed else stored.reshape(x.shape)
-    return program(
+    return compiled(
         [layers.Dense(40, "tanh"), layers.Dense(20, "relu"), layers.Dense(1)],
         x,
         standardized(y),
@@ -270,7 +267,7 @@ def gaps_in_a_column(fixed):
     """A few cells of the table are missing."""
     x, y = table()
     x[rng().random(len(x)) < 0.01, 3] = np.nan
-    return program(
+    return compiled(
         [
             layers.Dense(32, "relu"),
             layers.BatchNormalization(),
@@ -290,7 +287,7 @@ def constant_column_standardised(fixed):
     x, y = digits((8, 8))
     with np.errstate(all="ignore"):
         x = floats((x - x.mean(0)) / (x.std(0) + (1e-6 if fixed else 0)))
-    return program([layers.SimpleRNN(32), layers.Dense(10, "softmax")], x, y, "rmsprop", SPARSE)
+    return compiled([layers.SimpleRNN(32), layers.Dense(10, "softmax")], x, y, "rmsprop", SPARSE)
 
 
 @pair("nonfinite", "values")
@@ -300,7 +297,7 @@ def shifted_target_ends_in_nan(fixed):
     y[-1] = np.nan
     if fixed:
         x, y = x[:-1], y[:-1]
-    return program([layers.GRU(12), layers.Dense(1)], x, y, "adam", "mse", "mae")
+    return compiled([layers.GRU(12), layers.Dense(1)], x, y, "adam", "mse", "mae")
 
 
 @pair("nonfinite", "classes")
@@ -323,7 +320,7 @@ def distance_without_epsilon(fixed):
     def contrastive(t, p):
         return ops.mean((1 - t) * p * p + t * ops.square(ops.relu(1 - p)))
 
-    return program(
+    return compiled(
         keras.Model([a, b], d),
         [x, x[other]],
         floats(y != y[other])[:, None],
@@ -342,7 +339,7 @@ def own_log_error(fixed):
         p = ops.maximum(p, 1e-7) if fixed else p
         return ops.sqrt(ops.mean(ops.square(ops.log(p + 1) - ops.log(t + 1))))
 
-    return program(
+    return compiled(
         [
             layers.Dense(48, "relu", kernel_initializer="he_normal"),
             layers.Dense(1, kernel_initializer="he_normal"),

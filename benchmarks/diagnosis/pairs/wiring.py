@@ -4,16 +4,11 @@ import keras
 import numpy as np
 from keras import layers, ops, optimizers
 
-from .parts import (
-    BINARY,
-    CATEGORICAL,
-    SPARSE,
+from ..data import (
     digits,
     floats,
     friedman,
     one_hot,
-    pair,
-    program,
     rng,
     signals,
     standardized,
@@ -21,13 +16,15 @@ from .parts import (
     texts,
     windows,
 )
+from ..program import compiled
+from .parts import BINARY, CATEGORICAL, SPARSE, pair
 
 
 @pair("vanishing", "classes")
 def tower_of_sigmoids(fixed):
     """Eight sigmoid layers pass almost no gradient down."""
     x, y = digits()
-    return program(
+    return compiled(
         [
             *[layers.Dense(40, "relu" if fixed else "sigmoid") for _ in range(8)],
             layers.Dense(10, "softmax"),
@@ -47,7 +44,7 @@ def vgg_with_small_gaussians(fixed):
     def init():
         return "he_normal" if fixed else keras.initializers.RandomNormal(stddev=0.01)
 
-    return program(
+    return compiled(
         [
             *[layers.Conv1D(12, 3, activation="relu", kernel_initializer=init()) for _ in range(5)],
             layers.Flatten(),
@@ -66,7 +63,7 @@ def softmax_in_hidden_layers(fixed):
     """Every hidden layer ends in a softmax."""
     x, y = table(k=3)
     act = "relu" if fixed else "softmax"
-    return program(
+    return compiled(
         [
             layers.Dense(64, act),
             layers.Dense(64, act),
@@ -91,7 +88,7 @@ def textbook_net_without_activations(fixed):
             "bias_initializer": keras.initializers.RandomNormal(stddev=1),
         }
 
-    return program(
+    return compiled(
         [
             layers.Dense(30, "sigmoid" if fixed else None, **g()),
             layers.Dense(10, "softmax" if fixed else None, **g()),
@@ -119,7 +116,7 @@ def own_layer_with_unit_gaussians(fixed):
         def call(self, v):
             return ops.relu(ops.matmul(v, self.w) + self.b)
 
-    return program(
+    return compiled(
         [*[Block() for _ in range(6)], layers.Dense(1)],
         standardized(x),
         standardized(y),
@@ -134,7 +131,7 @@ def all_weights_zero(fixed):
     """Kernels start at zero, so no ReLU ever fires."""
     x, y = digits()
     k = {"kernel_initializer": "glorot_uniform" if fixed else "zeros"}
-    return program(
+    return compiled(
         [
             layers.Dense(48, "relu", **k),
             layers.Dense(24, "relu", **k),
@@ -152,7 +149,7 @@ def narrow_relu_output(fixed):
     """A narrow network's ReLU output starts below zero for every row."""
     x = floats(rng().uniform(0.5, 5, (400, 1)))
     act = "leaky_relu" if fixed else "relu"
-    model, x, y = program(
+    model, x, y = compiled(
         [layers.Dense(4, act), layers.Dense(2, act), layers.Dense(1, act)],
         x,
         2 * x - 1,
@@ -179,7 +176,7 @@ def tanh_with_weights_from_rand(fixed):
     def k():
         return "glorot_uniform" if fixed else keras.initializers.RandomUniform(0, 1)
 
-    return program(
+    return compiled(
         [
             layers.Dense(40, "tanh", kernel_initializer=k()),
             layers.Dense(20, "tanh", kernel_initializer=k()),
@@ -200,7 +197,7 @@ def own_steep_step(fixed):
     def gate(v):
         return ops.sigmoid(v * (2.0 if fixed else 1e5))
 
-    return program(
+    return compiled(
         [layers.Dense(24, gate), layers.Dense(12, gate), layers.Dense(1)],
         standardized(x),
         standardized(y),
@@ -219,7 +216,7 @@ def rounding_layer(fixed):
         def call(self, v):
             return v if fixed else ops.round(v)
 
-    return program(
+    return compiled(
         [
             layers.Dense(20, "relu"),
             layers.Dense(20, "relu"),
@@ -246,7 +243,7 @@ def layer_norm_over_one_feature(fixed):
         else i + layers.MultiHeadAttention(2, 8)(i, i)
     )
     h = layers.Dropout(0.1)(layers.Dense(32, "relu")(layers.Flatten()(h)))
-    return program(keras.Model(i, layers.Dense(1)(h)), x, y, "adam", "mse", "mae")
+    return compiled(keras.Model(i, layers.Dense(1)(h)), x, y, "adam", "mse", "mae")
 
 
 @pair("disconnected", "classes")
@@ -270,7 +267,7 @@ def subclass_skips_its_body(fixed):
 
     model = Net()
     model(x[:2])
-    return program(model, x, y, "adam", SPARSE)
+    return compiled(model, x, y, "adam", SPARSE)
 
 
 @pair("vanishing", "classes")
@@ -278,7 +275,7 @@ def padding_after_the_words(fixed):
     """Long unmasked padding after short texts washes out the recurrent state."""
     x, y = texts(t=6, shortest=4)
     x = np.pad(x, ((0, 0), (22, 0) if fixed else (0, 22)))
-    return program(
+    return compiled(
         [layers.Embedding(200, 8), layers.LSTM(8), layers.Dense(1, "sigmoid")],
         x,
         floats(y),

@@ -1,84 +1,28 @@
-"""Data and building blocks for the models on which `diagnose` is scored."""
+"""The building blocks of the models."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
-from sklearn import datasets
+
+from ..program import Program
 
 Data = tuple[np.ndarray, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Case:
-    """A model, its data, and the kind of fault planted in it (`None`: none)."""
-
-    name: str
-    planted: str | None
-    data: Callable[[], Data]
-    build: Callable[[], keras.Model]
-    steps: int = 1000
-
-    def make(self, seed: int = 0) -> tuple[keras.Model, np.ndarray, np.ndarray]:
-        keras.utils.set_random_seed(seed)
-        return self.build(), *self.data()
-
-
-def _shuffled(x: np.ndarray, y: np.ndarray) -> Data:
-    order = np.random.default_rng(0).permutation(len(x))
-    return x[order].astype("float32"), y[order]
-
-
-def _standardized(x: np.ndarray) -> np.ndarray:
-    return (x - x.mean(axis=0)) / x.std(axis=0)
-
-
-def digits(shape: Sequence[int] = (64,), scale: float = 1 / 16) -> Data:
-    x, y = datasets.load_digits(return_X_y=True)
-    return _shuffled(x.reshape(-1, *shape) * scale, y)
-
-
-def digit_images() -> Data:
-    return digits((8, 8, 1))
-
-
-def digit_rows() -> Data:
-    return digits((8, 8))
-
-
-def digit_pixels() -> Data:
-    return digits((64, 1))
-
-
-def digit_tokens() -> Data:
-    x, y = digits(scale=1)
-    return x.astype("int32"), y
-
-
-def digit_photos() -> Data:
-    x, y = digit_images()
-    return x.repeat(4, axis=1).repeat(4, axis=2).repeat(3, axis=3), y
-
-
-def cancer(raw: bool = False) -> Data:
-    x, y = datasets.load_breast_cancer(return_X_y=True)
-    return _shuffled(x if raw else _standardized(x), y[:, None].astype("float32"))
-
-
-def wine(raw: bool = False) -> Data:
-    x, y = datasets.load_wine(return_X_y=True)
-    return _shuffled(x if raw else _standardized(x), y)
-
-
-def diabetes(raw: bool = False) -> Data:
-    """The targets are left unscaled: 25 to 346."""
-    x, y = datasets.load_diabetes(return_X_y=True, scaled=False)
-    return _shuffled(x if raw else _standardized(x), y[:, None].astype("float32"))
+def program(
+    name: str,
+    fault: str | None,
+    data: Callable[[], Data],
+    model: Callable[[], keras.Model],
+    steps: int = 1000,
+) -> Program:
+    """Joins a function that loads data with one that builds a compiled model."""
+    return Program(name, lambda: (model(), *data()), fault, steps=steps)
 
 
 def normal(stddev: float) -> keras.initializers.Initializer:

@@ -1,4 +1,4 @@
-"""Ten models written after the rules of `diagnose` were fixed. Do not tune the rules on them."""
+"""Ten models written after the rules of `diagnose` were settled. Do not tune them on these."""
 
 from __future__ import annotations
 
@@ -6,23 +6,10 @@ from typing import Any
 
 import keras
 import numpy as np
-from diagnosis_parts import (
-    Case,
-    Data,
-    assemble,
-    cancer,
-    chain,
-    dense_stack,
-    diabetes,
-    digit_images,
-    digit_rows,
-    digits,
-    normal,
-    residual,
-    self_attention,
-    wine,
-)
 from keras import layers, ops
+
+from ..data import cancer, diabetes, digit_images, digit_rows, digits, wine
+from .parts import Data, assemble, chain, dense_stack, normal, program, residual, self_attention
 
 
 class Highway(layers.Layer):
@@ -114,16 +101,16 @@ def hard_routing() -> keras.Model:
 
 
 HELD_OUT = [
-    Case("highway", None, digits, lambda: assemble([64], [Highway() for _ in range(15)])),
-    Case("denoising_unet", None, noisy_digits, unet),
-    Case("wide_and_deep", None, wine, wide_and_deep),
-    Case("conv_bilstm", None, digit_rows, conv_bilstm),
-    Case("normalized_inside", None, lambda: cancer(raw=True), normalized_inside),
-    Case("attention_without_skips", "vanishing", digit_rows, attention_without_skips),
-    Case("large_weight_transformer", "exploding", digit_rows, transformer_with_large_weights),
-    Case("relu_output", "loss_mismatch", negative_targets, relu_output_after_training),
-    Case(
+    program("highway", None, digits, lambda: assemble([64], [Highway() for _ in range(15)])),
+    program("denoising_unet", None, noisy_digits, unet),
+    program("wide_and_deep", None, wine, wide_and_deep),
+    program("conv_bilstm", None, digit_rows, conv_bilstm),
+    program("normalized_inside", None, lambda: cancer(raw=True), normalized_inside),
+    program("attention_without_skips", "vanishing", digit_rows, attention_without_skips),
+    program("large_weight_transformer", "exploding", digit_rows, transformer_with_large_weights),
+    program("relu_output", "loss_mismatch", negative_targets, relu_output_after_training),
+    program(
         "raw_pixels_sigmoid", "unscaled", lambda: digits((8, 8, 1), 16), sigmoid_cnn_on_raw_pixels
     ),
-    Case("hard_routing", "disconnected", digits, hard_routing),
+    program("hard_routing", "disconnected", digits, hard_routing),
 ]

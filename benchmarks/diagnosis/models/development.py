@@ -7,13 +7,12 @@ from typing import Any
 
 import keras
 import numpy as np
-from diagnosis_parts import (
-    Case,
-    Data,
-    application,
-    assemble,
+from keras import layers, ops
+from keras.applications import EfficientNetB0, MobileNetV2, ResNet50
+from keras.optimizers import SGD, Adam
+
+from ..data import (
     cancer,
-    dense_stack,
     diabetes,
     digit_images,
     digit_photos,
@@ -21,15 +20,19 @@ from diagnosis_parts import (
     digit_rows,
     digit_tokens,
     digits,
+    wine,
+)
+from .parts import (
+    Data,
+    application,
+    assemble,
+    dense_stack,
     normal,
+    program,
     residual,
     trained,
     transformer_block,
-    wine,
 )
-from keras import layers, ops
-from keras.applications import EfficientNetB0, MobileNetV2, ResNet50
-from keras.optimizers import SGD, Adam
 
 HE = {"kernel_initializer": "he_normal"}
 
@@ -126,16 +129,18 @@ def expanding_rnn() -> keras.Model:
 
 
 HEALTHY = [
-    Case("relu_mlp", None, digits, lambda: mlp(2, "relu")),
-    Case("deep_he_relu", None, digits, lambda: mlp(20, "relu", **HE)),
-    Case("deep_tanh", None, digits, lambda: mlp(12, "tanh", "sgd")),
-    Case("shallow_sigmoid", None, digits, lambda: mlp(3, "sigmoid", Adam(3e-3))),
-    Case("batch_norm_sigmoid", None, digits, lambda: normalized_mlp(10, "sigmoid", "adam")),
-    Case("bias_before_batch_norm", None, digit_images, bias_before_batch_norm),
-    Case("resnet", None, digit_images, resnet, steps=400),
-    Case("zero_gamma_resnet", None, digit_images, lambda: resnet(gamma_initializer="zeros"), 400),
-    Case("zero_kernel_residual", None, digits, lambda: residual_mlp(8, "zeros")),
-    Case(
+    program("relu_mlp", None, digits, lambda: mlp(2, "relu")),
+    program("deep_he_relu", None, digits, lambda: mlp(20, "relu", **HE)),
+    program("deep_tanh", None, digits, lambda: mlp(12, "tanh", "sgd")),
+    program("shallow_sigmoid", None, digits, lambda: mlp(3, "sigmoid", Adam(3e-3))),
+    program("batch_norm_sigmoid", None, digits, lambda: normalized_mlp(10, "sigmoid", "adam")),
+    program("bias_before_batch_norm", None, digit_images, bias_before_batch_norm),
+    program("resnet", None, digit_images, resnet, steps=400),
+    program(
+        "zero_gamma_resnet", None, digit_images, lambda: resnet(gamma_initializer="zeros"), 400
+    ),
+    program("zero_kernel_residual", None, digits, lambda: residual_mlp(8, "zeros")),
+    program(
         "zero_head",
         None,
         digits,
@@ -145,82 +150,88 @@ HEALTHY = [
             head=layers.Dense(10, "softmax", kernel_initializer="zeros"),
         ),
     ),
-    Case("token_transformer", None, digit_tokens, token_transformer, steps=400),
-    Case("post_norm_transformer", None, digit_rows, post_norm_transformer, steps=600),
-    Case("lstm", None, digit_rows, lambda: recurrent([8, 8], [layers.LSTM(32)])),
-    Case("long_gru", None, digit_pixels, lambda: recurrent([64, 1], [layers.GRU(64)]), 2000),
-    Case(
+    program("token_transformer", None, digit_tokens, token_transformer, steps=400),
+    program("post_norm_transformer", None, digit_rows, post_norm_transformer, steps=600),
+    program("lstm", None, digit_rows, lambda: recurrent([8, 8], [layers.LSTM(32)])),
+    program("long_gru", None, digit_pixels, lambda: recurrent([64, 1], [layers.GRU(64)]), 2000),
+    program(
         "unscaled_targets", None, diabetes, lambda: regression(dense_stack(2, "relu"), Adam(0.01))
     ),
-    Case("frozen_base", None, digits, lambda: mlp(2, "relu", Adam(0.01), trainable=False)),
-    Case("converged", None, cancer, lambda: trained(binary(dense_stack(2, "relu")), cancer(), 100)),
-    Case("logistic_regression", None, cancer, lambda: binary([], "sgd")),
-    Case("raw_inputs_adam", None, lambda: cancer(raw=True), lambda: binary(dense_stack(2, "relu"))),
-    Case("autoencoder", None, lambda: (digits()[0], digits()[0]), autoencoder),
-    Case("MobileNetV2", None, digit_photos, lambda: application(MobileNetV2, alpha=0.35), 400),
-    Case("EfficientNetB0", None, digit_photos, lambda: application(EfficientNetB0), steps=250),
-    Case("ResNet50", None, digit_photos, lambda: application(ResNet50), steps=120),
+    program("frozen_base", None, digits, lambda: mlp(2, "relu", Adam(0.01), trainable=False)),
+    program(
+        "converged", None, cancer, lambda: trained(binary(dense_stack(2, "relu")), cancer(), 100)
+    ),
+    program("logistic_regression", None, cancer, lambda: binary([], "sgd")),
+    program(
+        "raw_inputs_adam", None, lambda: cancer(raw=True), lambda: binary(dense_stack(2, "relu"))
+    ),
+    program("autoencoder", None, lambda: (digits()[0], digits()[0]), autoencoder),
+    program("MobileNetV2", None, digit_photos, lambda: application(MobileNetV2, alpha=0.35), 400),
+    program("EfficientNetB0", None, digit_photos, lambda: application(EfficientNetB0), steps=250),
+    program("ResNet50", None, digit_photos, lambda: application(ResNet50), steps=120),
 ]
 
 BROKEN = [
-    Case("deep_sigmoid_sgd", "vanishing", digits, lambda: mlp(10, "sigmoid", "sgd")),
-    Case("deep_sigmoid_adam", "vanishing", digits, lambda: mlp(20, "sigmoid")),
-    Case("sigmoid_cnn", "vanishing", digit_images, lambda: cnn(10, "sigmoid", "sgd")),
-    Case(
+    program("deep_sigmoid_sgd", "vanishing", digits, lambda: mlp(10, "sigmoid", "sgd")),
+    program("deep_sigmoid_adam", "vanishing", digits, lambda: mlp(20, "sigmoid")),
+    program("sigmoid_cnn", "vanishing", digit_images, lambda: cnn(10, "sigmoid", "sgd")),
+    program(
         "tiny_weights",
         "vanishing",
         digits,
         lambda: mlp(8, "relu", "sgd", kernel_initializer=normal(0.01)),
     ),
-    Case("very_deep_glorot_relu", "vanishing", digits, lambda: mlp(50, "relu", "sgd")),
-    Case("hidden_softmax", "vanishing", digits, lambda: mlp(5, "softmax", "sgd")),
-    Case("zero_tanh", "vanishing", digits, lambda: mlp(3, "tanh", kernel_initializer="zeros")),
-    Case(
+    program("very_deep_glorot_relu", "vanishing", digits, lambda: mlp(50, "relu", "sgd")),
+    program("hidden_softmax", "vanishing", digits, lambda: mlp(5, "softmax", "sgd")),
+    program("zero_tanh", "vanishing", digits, lambda: mlp(3, "tanh", kernel_initializer="zeros")),
+    program(
         "large_weights",
         "exploding",
         digits,
         lambda: mlp(10, "relu", "sgd", kernel_initializer=normal(1.0)),
     ),
-    Case("unnormalized_residual", "exploding", digits, lambda: residual_mlp(30, "he_normal")),
-    Case("very_deep_batch_norm", "exploding", digits, lambda: normalized_mlp(70, "relu", "sgd")),
-    Case("expanding_rnn", "exploding", digit_pixels, expanding_rnn),
-    Case(
+    program("unnormalized_residual", "exploding", digits, lambda: residual_mlp(30, "he_normal")),
+    program("very_deep_batch_norm", "exploding", digits, lambda: normalized_mlp(70, "relu", "sgd")),
+    program("expanding_rnn", "exploding", digit_pixels, expanding_rnn),
+    program(
         "raw_inputs_sgd",
         "unscaled",
         lambda: diabetes(raw=True),
         lambda: regression(dense_stack(1, "relu"), SGD(0.01)),
     ),
-    Case(
+    program(
         "negative_bias",
         "dead",
         digits,
         lambda: mlp(3, "relu", bias_initializer=keras.initializers.Constant(-5)),
     ),
-    Case("zero_relu_cnn", "dead", digit_images, lambda: cnn(2, "relu", kernel_initializer="zeros")),
-    Case("killed_by_learning_rate", "learning_rate", digits, killed_by_learning_rate),
-    Case(
+    program(
+        "zero_relu_cnn", "dead", digit_images, lambda: cnn(2, "relu", kernel_initializer="zeros")
+    ),
+    program("killed_by_learning_rate", "learning_rate", digits, killed_by_learning_rate),
+    program(
         "raw_inputs_tanh",
         "unscaled",
         lambda: wine(raw=True),
         lambda: assemble([13], dense_stack(2, "tanh", 16), "sgd", layers.Dense(3, "softmax")),
     ),
-    Case(
+    program(
         "large_bias_sigmoid",
         "saturated",
         digits,
         lambda: mlp(2, "sigmoid", "sgd", bias_initializer=keras.initializers.Constant(10)),
     ),
-    Case(
+    program(
         "softmax_of_one",
         "loss_mismatch",
         cancer,
         lambda: assemble([30], dense_stack(1, "relu"), head=layers.Dense(1, "softmax"), loss="mse"),
     ),
-    Case("stop_gradient", "disconnected", digits, lambda: through(ops.stop_gradient, None, 2)),
-    Case("rounding", "disconnected", digits, lambda: through(ops.round, "sigmoid", 4)),
-    Case("missing_value", "nonfinite", with_a_gap, lambda: binary(dense_stack(1, "tanh"))),
-    Case("log_of_negative", "nonfinite", digits, lambda: through(ops.log, None, 16)),
-    Case(
+    program("stop_gradient", "disconnected", digits, lambda: through(ops.stop_gradient, None, 2)),
+    program("rounding", "disconnected", digits, lambda: through(ops.round, "sigmoid", 4)),
+    program("missing_value", "nonfinite", with_a_gap, lambda: binary(dense_stack(1, "tanh"))),
+    program("log_of_negative", "nonfinite", digits, lambda: through(ops.log, None, 16)),
+    program(
         "sqrt_at_zero",
         "nonfinite",
         digits,
