@@ -34,32 +34,29 @@ def make_model(seed, **clipping):
     return model
 
 
-def train(model, *callbacks):
-    """Describes the outcome: held-out accuracy, and the largest global norm on the way."""
+def train(title, model, *callbacks):
+    """Returns the held-out accuracy, or `None` if the run blew up."""
     history = gradcb.GradientHistory()
     callbacks = [*callbacks, history, gradcb.GradientNaNCheck()]
     try:
         model.fit(x, y, epochs=EPOCHS, verbose=0, callbacks=callbacks)
     except gradcb.NonFiniteGradientError as error:
-        return f"blew up at step {error.step}"
+        print(f"  {title:22}blew up at step {error.step}")
+        return None
     accuracy = np.mean(keras.ops.convert_to_numpy(model(x_test)).argmax(axis=1) == y_test)
-    return f"{accuracy:.0%} right, largest norm {history.global_norms.max():.3g}"
+    print(f"  {title:22}{accuracy:.0%} right, largest norm {history.global_norms.max():.3g}")
+    return accuracy
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2, help="how many seeds to try")
-    for seed in range(parser.parse_args().seeds):
-        model = make_model(seed)
-        survey = gradcb.survey_gradients(model, x, y, verbose=0)
-        limit = survey.suggest_global_clipnorm()
-        if seed == 0:
-            print(survey)
-        print(f"\nSeed {seed}")
-        print("  no clipping:         ", train(model))
-        print(f"  global_clipnorm={limit:.2f}:", train(make_model(seed, global_clipnorm=limit)))
-        print("  GradientAutoClip():  ", train(make_model(seed), gradcb.GradientAutoClip()))
-
-
-if __name__ == "__main__":
-    main()
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--seeds", type=int, default=2, help="how many seeds to try")
+for seed in range(parser.parse_args().seeds):
+    model = make_model(seed)
+    survey = gradcb.survey_gradients(model, x, y, verbose=0)
+    limit = survey.suggest_global_clipnorm()
+    if seed == 0:
+        print(survey)
+    print(f"\nSeed {seed}")
+    unclipped = train("no clipping:", model)
+    clipped = train(f"global_clipnorm={limit:.2f}:", make_model(seed, global_clipnorm=limit))
+    auto_clipped = train("GradientAutoClip():", make_model(seed), gradcb.GradientAutoClip())

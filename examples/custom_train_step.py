@@ -44,7 +44,9 @@ class GAN(keras.Model):
         return {"critic_loss": critic_loss, "generator_loss": generator_loss}
 
 
-class Balance(gradcb.GradientCallback):
+class PrintOptimizerNorms(gradcb.GradientCallback):
+    """Prints the gradient norm of each optimizer on the first batch of each epoch."""
+
     def on_gradients(self, report):
         if report.batch == 0:
             norms = ", ".join(f"{name} {norm:.3f}" for name, norm in report.optimizer_norms.items())
@@ -54,5 +56,9 @@ class Balance(gradcb.GradientCallback):
 keras.utils.set_random_seed(0)
 gan = GAN()
 gan.compile()
-callbacks = [Balance(), gradcb.GradientNaNCheck(), gradcb.GradientTensorBoard("logs/gan")]
+callbacks = [
+    PrintOptimizerNorms(),
+    gradcb.GradientNaNCheck(),
+    gradcb.GradientTensorBoard("logs/gan"),
+]
 gan.fit(load_digits().data.astype("float32") / 16, epochs=5, verbose=0, callbacks=callbacks)

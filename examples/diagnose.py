@@ -21,18 +21,21 @@ def build(activation: str, initializer: str) -> keras.Model:
     return model
 
 
-def train(model: keras.Model) -> None:
+def train(model: keras.Model) -> float:
     history = model.fit(x, y, epochs=5, validation_split=0.2, verbose=0).history
-    print(f"Accuracy on unseen digits after 5 epochs: {history['val_accuracy'][-1]:.0%}\n")
+    accuracy = history["val_accuracy"][-1]
+    print(f"Accuracy on unseen digits after 5 epochs: {accuracy:.0%}\n")
+    return accuracy
 
 
 model = build("sigmoid", "glorot_uniform")
 diagnosis = gradcb.diagnose(model, x, y)
 print(diagnosis)
 diagnosis.save("diagnosis.html")
-train(model)
+accuracy = train(model)
 
 # The advice: ReLU, with He's initializer.
 model = build("relu", "he_normal")
-print(gradcb.diagnose(model, x, y))
-train(model)
+fixed_diagnosis = gradcb.diagnose(model, x, y)
+print(fixed_diagnosis)
+fixed_accuracy = train(model)

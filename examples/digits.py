@@ -1,5 +1,6 @@
-"""Trains on handwritten digits with a log, a recovery and a stop on the norm, and reads the log.
+"""Trains on handwritten digits until the gradient is small, then prints a summary of the run.
 
+The callbacks log the gradients for TensorBoard, guard against divergence, and stop the training.
 The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" by E. Alpaydin and
 C. Kaynak.
 """

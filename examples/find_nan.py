@@ -1,4 +1,4 @@
-"""A custom normalization has a finite value and a NaN slope. Find the layer and the rows."""
+"""A custom normalization has a finite output and a NaN gradient. Find the layer and the rows."""
 
 import keras
 from keras import ops
@@ -18,7 +18,8 @@ class RMSNorm(keras.layers.Layer):
 
     def call(self, inputs):
         rms = ops.sqrt(ops.mean(ops.square(inputs), axis=-1, keepdims=True) + self.epsilon)
-        # This epsilon saves the value, but not the root's slope. The size stays as a feature.
+        # The 1e-6 keeps the output finite, but the square root still has no gradient at zero.
+        # The root mean square is passed on as one more feature.
         return ops.concatenate([inputs / (rms + 1e-6), rms], axis=-1)
 
 
@@ -36,9 +37,12 @@ try:
     model.fit(x, y, shuffle=False, callbacks=[gradcb.GradientNaNCheck()], verbose=0)
 except gradcb.NonFiniteGradientError as error:
     print(error)
+    origin_in_batch = error.origin
 else:
     raise AssertionError("The blank images should have given a NaN.")
 
-# The same question without training, on any batch.
-print("In the whole data set,", gradcb.locate_nonfinite(model, x, y))
-print("With an epsilon under the root:", gradcb.locate_nonfinite(build(epsilon=1e-12), x, y))
+# The same question can be asked without training, of any batch.
+origin_in_data = gradcb.locate_nonfinite(model, x, y)
+print("In the whole data set,", origin_in_data)
+origin_after_fix = gradcb.locate_nonfinite(build(epsilon=1e-12), x, y)
+print("With an epsilon under the root:", origin_after_fix)

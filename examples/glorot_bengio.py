@@ -18,6 +18,7 @@ initializers = {
     "standard": lambda: keras.initializers.VarianceScaling(1 / 3, distribution="uniform"),
     "normalised": keras.initializers.GlorotUniform,
 }
+diagnoses = {}
 for name, initializer in initializers.items():
     keras.utils.set_random_seed(0)
     hidden = [
@@ -27,9 +28,11 @@ for name, initializer in initializers.items():
     model = keras.Sequential([keras.Input([64]), *hidden, keras.layers.Dense(10, "softmax")])
     model.compile("sgd", "sparse_categorical_crossentropy")
 
-    layers = gradcb.diagnose(model, x, y).layers[:DEPTH]
+    diagnoses[name] = gradcb.diagnose(model, x, y)
+    layers = diagnoses[name].layers[:DEPTH]
     factor = (layers[0].gradient_norm / layers[-1].gradient_norm) ** (1 / (DEPTH - 1))
     print(f"{name}: each layer passes back {factor:.2f} of the signal")
     print("  gradient at the outputs:", *(f"{layer.gradient_norm:.3f}" for layer in layers))
-    # These stay level either way: the activations shrink upward as the signal does downward.
+    # From the second layer on, these are level either way: the activations shrink toward the
+    # output just as the signal shrinks toward the input.
     print("  gradient of the weights:", *(f"{layer.weight_gradient_norm:.3f}" for layer in layers))

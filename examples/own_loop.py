@@ -1,10 +1,15 @@
-"""The same callbacks in a loop of your own, on TensorFlow with scikit-learn's digits."""
+"""The callbacks in a custom training loop, on TensorFlow with scikit-learn's digits.
+
+The loop is logged for TensorBoard, and stops once the gradient has shrunk to a tenth.
+"""
 
 import keras
 import tensorflow as tf
 from sklearn.datasets import load_digits
 
 import keras_gradcb as gradcb
+
+EPOCH_LIMIT = 100
 
 keras.utils.set_random_seed(0)
 images, labels = load_digits(return_X_y=True)
@@ -33,7 +38,7 @@ callbacks = [
     gradcb.GradientNormStopping(0.1, check="epoch", relative=True),
 ]
 with gradcb.GradientMonitor(model, callbacks, optimizer=optimizer) as monitor:
-    for _ in range(100):
+    for _ in range(EPOCH_LIMIT):
         for x, y in data:
             loss, gradients = step(x, y)
             if monitor.update(zip(gradients, model.trainable_weights, strict=True), loss=loss):

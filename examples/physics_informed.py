@@ -17,7 +17,7 @@ points = np.linspace(0, 1, 128, dtype="float32")[:, None]
 
 
 def derivative(function):
-    """Of a function that acts row by row. Keras leaves this to the backend."""
+    """Differentiates a function that acts row by row. Keras leaves this to the backend."""
 
     def on_tensorflow(x):
         import tensorflow as tf
@@ -80,6 +80,7 @@ def train(model):
 model = build({"equation": 1.0, "boundary": 1.0})
 terms = gradcb.loss_gradients(model, points)
 print(terms)
-failed = train(model)
-print(gradcb.diagnose(model, points))
-cured = train(build(terms.suggest_loss_weights()))
+error = train(model)
+diagnosis = gradcb.diagnose(model, points)
+print(diagnosis)
+balanced_error = train(build(terms.suggest_loss_weights()))

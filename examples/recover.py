@@ -1,4 +1,4 @@
-"""A run with a rate that is too high and three bad records blows up, and finishes with recovery."""
+"""Three bad rows and too high a learning rate end a run in NaN. `GradientRecovery` saves it."""
 
 import keras
 import numpy as np
@@ -14,16 +14,19 @@ y[[40, 700, 1234]] = -9999  # A code for "missing" that nobody took out.
 
 
 def train(*callbacks):
+    """Returns the R² on held-out rows, or NaN if the model predicts NaN."""
     keras.utils.set_random_seed(0)
     hidden = [keras.layers.Dense(64, "relu") for _ in range(2)]
     model = keras.Sequential([keras.Input((10,)), *hidden, keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(0.5), "mse")
     model.fit(x, y, epochs=15, verbose=0, callbacks=list(callbacks))
     predicted = model.predict(x_test, verbose=0)
-    return f"R² {r2_score(y_test, predicted):.2f}" if np.isfinite(predicted).all() else "all NaN"
+    return r2_score(y_test, predicted) if np.isfinite(predicted).all() else np.nan
 
 
-print("Without recovery:", train())
+score = train()
+print(f"R² without recovery: {score:.2f}")
 recovery = gradcb.GradientRecovery()
-print("With recovery:", train(recovery))
-print("Records behind the spikes:", recovery.bad_rows)
+recovered_score = train(recovery)
+print(f"R² with recovery: {recovered_score:.2f}")
+print("Rows that caused the spikes:", recovery.bad_rows)

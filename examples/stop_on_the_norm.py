@@ -20,6 +20,7 @@ exact_weights = np.append(exact.coef_, exact.intercept_)
 
 
 def train(title, stopping, rate, batch_size, epochs):
+    """Returns the relative distance of the trained weights from scikit-learn's."""
     print(f"\n{title}")
     keras.utils.set_random_seed(0)
     dense = keras.layers.Dense(
@@ -28,11 +29,15 @@ def train(title, stopping, rate, batch_size, epochs):
     model = keras.Sequential([keras.Input((30,)), dense])
     model.compile(keras.optimizers.SGD(rate), keras.losses.BinaryCrossentropy(from_logits=True))
     model.fit(x, y, batch_size=batch_size, epochs=epochs, verbose=0, callbacks=[stopping])
-    distance = np.linalg.norm(np.append(*model.get_weights()) - exact_weights)
-    print(f"The weights are {distance / np.linalg.norm(exact_weights):.1%} from scikit-learn's.")
+    weights = np.append(*model.get_weights())
+    distance = np.linalg.norm(weights - exact_weights) / np.linalg.norm(exact_weights)
+    print(f"The weights are {distance:.1%} from scikit-learn's.")
+    return distance
 
 
-train("Full batches:", gradcb.GradientNormStopping(1e-4), 1.0, len(x), 2000)
-train("Mini-batches, checked one by one:", gradcb.GradientNormStopping(0.08), 0.05, 32, 200)
+full_batch = gradcb.GradientNormStopping(1e-4)
+full_batch_distance = train("Full batches:", full_batch, 1.0, len(x), 2000)
+by_batch = gradcb.GradientNormStopping(0.08)
+by_batch_distance = train("Mini-batches, checked one by one:", by_batch, 0.05, 32, 200)
 by_epoch = gradcb.GradientNormStopping(0.01, check="epoch")
-train("Mini-batches, checked by epoch:", by_epoch, 0.05, 32, 200)
+by_epoch_distance = train("Mini-batches, checked by epoch:", by_epoch, 0.05, 32, 200)

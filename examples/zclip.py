@@ -33,6 +33,7 @@ class ZClip(gradcb.GradientCallback):
 
 
 if __name__ == "__main__":
+    keras.utils.set_random_seed(0)
     x, model = np.random.normal(size=(6400, 4)), keras.Sequential([keras.layers.Dense(1)])
     model.compile("sgd", "mae")
     model.fit(x, x.sum(axis=1), callbacks=[ZClip(), gradcb.GradientTensorBoard()], verbose=2)

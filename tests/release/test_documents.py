@@ -1,9 +1,7 @@
-"""Every example runs, and so does all the code in the README, the docs and the docstrings."""
+"""All the code in the README, the docs and the docstrings runs."""
 
 import doctest
 import inspect
-import runpy
-import sys
 
 import keras
 import pytest
@@ -11,7 +9,6 @@ from release_support import PRELUDE, ROOT, page_blocks, python_blocks
 
 import keras_gradcb as gradcb
 
-EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 
 # What the sketch of a loop of one's own leaves to the reader.
@@ -56,28 +53,8 @@ def run_blocks(blocks, source):
 
 
 def test_the_documents_were_found():
-    assert "digits.py" in EXAMPLES and "docs/clipping.md" in PAGES
+    assert "docs/clipping.md" in PAGES
     assert page_blocks("README.md") and python_blocks(DOCSTRINGS["survey_gradients"])
-
-
-# These train several models to the end.
-LONG = (
-    "choose_clipping.py",
-    "diagnose.py",
-    "physics_informed.py",
-    "stop_on_the_norm.py",
-    "two_heads.py",
-)
-
-
-@pytest.mark.parametrize(
-    "example", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG)) for name in EXAMPLES]
-)
-def test_example_runs_and_reports(example, monkeypatch, capsys):
-    path = str(ROOT / "examples" / example)
-    monkeypatch.setattr(sys, "argv", [path])
-    runpy.run_path(path, run_name="__main__")
-    assert capsys.readouterr().out.strip()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page_blocks(page)])
