@@ -1,12 +1,12 @@
-"""What differs between the frameworks. Each has a folder with the same modules:
+"""What differs between the frameworks. Each has a folder with at least these modules:
 
-| `ops` | `OPS`, its `Ops` |
-| `step` | For the next two: runs an `InstrumentedStep`, and carries out each `Verdict` |
-| `runner` | `make_runner(step)`, which gives a `Runner` |
-| `dry_run` | `batches(adapter)`, as `train_step` gets them. `make_dry_run(step, batch, training,
-  compiled)` builds the model, and gives a function from a batch and settings to `StepOutputs`.
-  Under a plan that is not dry, as in a trial, that function updates the model. |
-| `taps` | What the docstring of `taps.py` lists |
+- `ops` has `OPS`, the framework's `Ops`.
+- `runner` has `make_runner(step)`, which gives a `Runner` for `fit`.
+- `dry_run` has `batches(adapter)`, which gives batches as `train_step` gets them, and
+  `make_dry_run(step, batch, training, compiled)`. That builds the model, and gives a function from
+  a batch and settings to `StepOutputs`. Under a plan that is not dry, as in a trial run, the
+  function updates the model.
+- `taps` has what the docstring of `taps.py` lists.
 """
 
 import functools

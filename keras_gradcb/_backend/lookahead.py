@@ -19,7 +19,7 @@ class Lookahead(Iterator):
 
     def __init__(self, source: Iterator[Any]) -> None:
         self.source = source
-        self.allowed = False
+        self.may_fetch = False
         self._items: list[Any] = []
         self._error: Exception | None = None
 
@@ -32,7 +32,7 @@ class Lookahead(Iterator):
         return next(self.source)
 
     def fetch(self) -> None:
-        if self.allowed and not self._items and self._error is None:
+        if self.may_fetch and not self._items and self._error is None:
             try:
                 self._items.append(next(self.source))
             except Exception as error:  # It is raised in its turn, after this step's report.

@@ -8,19 +8,21 @@ import numpy as np
 
 from keras_gradcb._step import Batch, InstrumentedStep, StepOutputs, Tensor
 
-Settings = np.ndarray | None  # A row of numbers for each of the plan's rules, if any takes some.
+Settings = np.ndarray | None  # A row of numbers for each of the plan's rules, if any takes numbers.
 
 
 class Execution:
-    """One call of `train_function`, made from its arguments. It is to run `steps_per_execution`
-    batches, and the plan may change between them."""
+    """One call of `train_function`, which is to run `steps_per_execution` batches.
+
+    The plan, and with it the `Runner`, may change between those batches.
+    """
 
     def __init__(self, batches: Iterable[Batch], can_fuse: bool = False) -> None:
         self.batches, self.can_fuse = iter(batches), can_fuse
 
     def next_batch(self) -> Batch:
-        """Raises `StopIteration` if there is none."""
-        return next(self.batches)
+        """The next batch, or `None` if the data has ended."""
+        return next(self.batches, None)
 
     def value_of(self, variable: keras.Variable) -> Tensor:
         """A variable's current value, without the cost of a `sync`."""
@@ -39,26 +41,29 @@ class Runner(Protocol):
     calls_train_function: bool = False  # If not, it makes its own from `train_step`.
 
     def open(self, *args: Any) -> Execution:
+        """Takes the arguments of `train_function`."""
         return Execution(*args)
 
     def run(self, execution: Any, batch: Batch, settings: Settings, keeps: bool) -> StepOutputs:
-        """Runs one batch. Without `keeps`, its gradients are not going to be read."""
+        """Runs one batch. `keeps` says whether its gradients are going to be read."""
 
-    def run_fused(self, execution: Any, limit: int) -> tuple[list[StepOutputs], Batch]:
-        """Runs up to `limit` batches without the host, if the execution `can_fuse`. One that is
-        withheld is the last, and is returned too."""
-        return [], None
+    def run_fused(self, execution: Any, limit: int) -> list[StepOutputs]:
+        """Runs up to `limit` batches in one compiled loop, if the execution `can_fuse`.
 
-    def whole(self, batch: Batch) -> Batch:
-        """A batch as a callback gets it, with its replicas' shares put together."""
+        The loop ends at a batch that is skipped. That batch is in its result's `withheld.data`.
+        """
+        return []
+
+    def merge_batch(self, batch: Batch) -> Batch:
+        """A batch as a callback gets it, with the replicas' shares put together."""
         return batch
 
-    def like(self, batch: Batch, whole: Batch) -> Batch:
-        """Undoes `whole` for other rows, which are to be spread over the devices as `batch` is."""
-        return whole
+    def distribute_like(self, batch: Batch, merged: Batch) -> Batch:
+        """The reverse of `merge_batch`: spreads `merged` over the devices as `batch` is."""
+        return merged
 
     def create_variables(self, batch: Batch, settings: Settings) -> None:
-        """Builds an unbuilt model, if that is possible ahead of the step."""
+        """Builds an unbuilt model, if that is possible before the step."""
         return None
 
     def first_value(self, variable: keras.Variable) -> Tensor | None:

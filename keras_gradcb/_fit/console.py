@@ -4,6 +4,8 @@ from keras_gradcb._keras import imported
 
 
 class Console:
+    """Follows whether the progress bar is in mid-line, and starts a new line if so."""
+
     def __init__(self, verbose: int | str) -> None:
         self._verbose = verbose
         self._bar_is_open = False

@@ -3,7 +3,7 @@
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import keras
@@ -11,20 +11,22 @@ import numpy as np
 
 from keras_gradcb._backend import backend
 from keras_gradcb._fit.console import Console
-from keras_gradcb._fit.request import Demand, GradientRequest, OnWeights, combine
+from keras_gradcb._fit.request import CombinedRequest, GradientRequest, OnWeights, combine
 from keras_gradcb._fit.run import GradientRun, Logs
 from keras_gradcb._keras import internals, optimizers
 from keras_gradcb._step import GradientResult, StepOutputs, Tensor
 from keras_gradcb._step.records import GradientReport
 from keras_gradcb._utils.names import listed, name_variables
 
-FirstValue = Callable[[keras.Variable], Tensor]  # For a variable that the step has created.
-_MOST_FUNCTIONS = 8
+# Gives the value before the update, for a variable that the step has created.
+FirstValue = Callable[[keras.Variable], Tensor] | None
+# Each function in a request compiles the step again, so more than a few must be a mistake.
+_MAX_FUNCTIONS = 8
 _GRADIENTS = {wanted: GradientRequest(gradients=wanted) for wanted in (False, True)}
 
 _last_steps: "weakref.WeakKeyDictionary[keras.Layer, int]" = weakref.WeakKeyDictionary()
 # A GAN's critic, for one, is updated several times in a step.
-_updates_a_step: "weakref.WeakKeyDictionary[keras.Optimizer, int]" = weakref.WeakKeyDictionary()
+_updates_per_step: "weakref.WeakKeyDictionary[keras.Optimizer, int]" = weakref.WeakKeyDictionary()
 
 
 def continue_after(model: keras.Layer, step: int) -> None:
@@ -39,13 +41,16 @@ def last_step(model: keras.Layer) -> int:
 
 
 def counted_optimizers(model: keras.Layer) -> list[keras.Optimizer]:
-    """Keras' own step uses only the compiled optimizer. Any other is a callback's."""
+    """The optimizers whose iterations count as steps.
+
+    Keras' own step uses only the compiled optimizer, so any other belongs to a callback.
+    """
     is_custom = not hasattr(model, "train_step") or internals.has_custom_step(model)
     return [o for o in optimizers.optimizers_of(model) if is_custom or o is model.optimizer]
 
 
 def _last_step(model: keras.Layer, counts: Mapping[keras.Optimizer, int]) -> int:
-    steps = [count // _updates_a_step.get(optimizer, 1) for optimizer, count in counts.items()]
+    steps = [count // _updates_per_step.get(optimizer, 1) for optimizer, count in counts.items()]
     return max([_last_steps.get(model, 0), *steps])
 
 
@@ -65,7 +70,7 @@ class Dispatcher:
         self._step = self._batch = 0
         self._first_counts: dict[keras.Optimizer, int] = {}  # Until the first step is numbered.
         self._norm_total, self._applied_steps = 0.0, 0
-        self._asked: tuple[list[GradientRequest], Demand] = [], combine([])
+        self._asked: tuple[list[GradientRequest], CombinedRequest] = [], combine([])
         self._functions: set[Callable | None] = {None}
         self._names_asked: set[str] = set()
         self._names_used: set[str] = set()
@@ -79,6 +84,7 @@ class Dispatcher:
         callback.gradient_run = self.run
 
     def resume_counting(self, known: Iterable[keras.Optimizer]) -> None:
+        """Continues the step numbers from an earlier fit, or from the optimizers' iterations."""
         self._first_counts = {optimizer: _count_updates(optimizer) for optimizer in known}
         self._resume()
 
@@ -106,7 +112,7 @@ class Dispatcher:
         for log in self._logs.all:
             log.flush()
 
-    def ask(self, ahead: int = 0) -> Demand:
+    def ask(self, ahead: int = 0) -> CombinedRequest:
         """What the callbacks need of the next step, or of the one `ahead` steps after it."""
         step, requests = self._step + 1 + ahead, []
         for callback in self.callbacks:
@@ -122,28 +128,28 @@ class Dispatcher:
                 )
         if requests == self._asked[0]:
             return self._asked[1]
-        self._asked = requests, (demand := combine(requests))
-        if demand.numbers:
-            self._functions.update(getattr(rule, "function", None) for rule in demand.plan.rules)
-            self._names_asked.update(*(v for v in demand.numbers if isinstance(v, Mapping)))
-            if len(self._functions) > _MOST_FUNCTIONS + 1:
+        self._asked = requests, (asked := combine(requests))
+        if asked.numbers:
+            self._functions.update(getattr(rule, "function", None) for rule in asked.plan.rules)
+            self._names_asked.update(*(v for v in asked.numbers if isinstance(v, Mapping)))
+            if len(self._functions) > _MAX_FUNCTIONS + 1:
                 raise RuntimeError(
-                    f"The requests held over {_MOST_FUNCTIONS} different functions, and each "
+                    f"The requests held over {_MAX_FUNCTIONS} different functions, and each "
                     "compiles the step again. Define the function once, outside `gradient_request`."
                 )
-        return demand
+        return asked
 
-    def copy_weights(self, demand: Demand) -> None:
-        """Copies once a step, also if that takes several batches."""
+    def copy_weights(self, asked: CombinedRequest) -> None:
+        """Copies the weights for `on_weights`: once a step, even if that takes several batches."""
         if self._weights is None:
             backend().sync(self._model)
             names = name_variables(self._model)
             weights = {names[id(v)]: v for v in self._model.trainable_weights}
-            wanted = {name for pick in demand.picks for name in pick(weights)}
+            wanted = {name for pick in asked.weights_before for name in pick(weights)}
             self._weights = {id(v): backend().copy(v) for n, v in weights.items() if n in wanted}
 
     def deliver(
-        self, demand: Demand, batches: Sequence[StepOutputs], first_value: FirstValue | None = None
+        self, asked: CombinedRequest, batches: list[StepOutputs], first_value: FirstValue = None
     ) -> None:
         """Hands out results, then weights, then reports. `first_value` is `None` if the update
         is yet to be made, and the caller will `show_weights`.
@@ -154,7 +160,7 @@ class Dispatcher:
         self._console.note_step()
         errors = []
         for outputs in batches:
-            self._count(outputs, demand)
+            self._count(outputs, asked)
             for callback in self.callbacks:
                 try:
                     callback.on_gradient_result(outputs.result)
@@ -165,6 +171,7 @@ class Dispatcher:
         for result in (outputs.result for outputs in batches if outputs.result.completes_step):
             self.run.step = result.step
             for callback in self.callbacks:
+                # Making a report takes time, so none is made for the base class's empty method.
                 function = getattr(callback.on_gradients, "__func__", None)
                 if function is not getattr(function, "default", False):
                     callback.on_gradients(_report(result, callback.gradient_freq))
@@ -172,8 +179,8 @@ class Dispatcher:
         if errors:
             raise errors[0]
 
-    def show_weights(self, first_value: FirstValue = lambda _: None) -> None:
-        """Serves `on_weights`, once the step's update has been made."""
+    def show_weights(self, first_value: Callable = lambda _: None) -> None:
+        """Calls `on_weights`, once the step's update has been made."""
         if self._awaiting_update is None or self._weights is None:
             return
         (result, listeners), copies = self._awaiting_update, self._weights
@@ -187,16 +194,17 @@ class Dispatcher:
             listener({name: v for name, v in values.items() if v is not None}, result.variables)
 
     def number(self, result: GradientResult) -> None:
+        """Fills in the result's step, epoch and batch."""
         result.step, result.epoch, result.batch = self._step + 1, self.run.epoch, self._batch
 
     def _resume(self) -> None:
         self._step = self.run.step = _last_step(self._model, self._first_counts)
 
-    def _count(self, outputs: StepOutputs, demand: Demand) -> None:
+    def _count(self, outputs: StepOutputs, asked: CombinedRequest) -> None:
         result = outputs.result
         for optimizer, updates in outputs.repeated_updates.items():
-            if updates > _updates_a_step.get(optimizer, 1):
-                _updates_a_step[optimizer] = updates
+            if updates > _updates_per_step.get(optimizer, 1):
+                _updates_per_step[optimizer] = updates
                 if self._first_counts:
                     self._resume()
         self.number(result)
@@ -211,7 +219,7 @@ class Dispatcher:
                 self._norm_total += result.global_norm
                 self._applied_steps += 1
             if self._weights is not None:
-                self._awaiting_update = result, demand.on_weights
+                self._awaiting_update = result, asked.on_weights
 
 
 def _count_updates(optimizer: keras.Optimizer) -> int:
@@ -220,7 +228,7 @@ def _count_updates(optimizer: keras.Optimizer) -> int:
 
 
 def _report(result: GradientResult, gradient_freq: int) -> GradientReport:
-    """Made of copies, so that one callback cannot change what the next one sees."""
+    """A report made of copies, so that one callback cannot change what the next one sees."""
     arrays = None
     # A step that ran before `gradient_freq` was set has kept no gradients.
     if result.gradients and gradient_freq and result.step % gradient_freq == 0:

@@ -13,14 +13,14 @@ from keras_gradcb._fit import stand_ins
 from keras_gradcb._fit.dispatch import Dispatcher, counted_optimizers
 from keras_gradcb._fit.interrupts import DeferredInterrupt
 from keras_gradcb._fit.logs import FitLogs
-from keras_gradcb._fit.request import Demand
+from keras_gradcb._fit.request import CombinedRequest
 from keras_gradcb._fit.unseen import UnseenUpdates
 from keras_gradcb._keras import internals, private
 from keras_gradcb._step import Batch, InstrumentedStep, OptimizerNames, Plan, StepOutputs
 from keras_gradcb._step.state import start_averages
 
 # The `Hook` of each fit that is still in `on_train_begin`, by `id(model)`. Its callbacks own it.
-_forming: "weakref.WeakValueDictionary[int, Hook]" = weakref.WeakValueDictionary()
+_starting: "weakref.WeakValueDictionary[int, Hook]" = weakref.WeakValueDictionary()
 
 
 def join(callback: keras.callbacks.Callback) -> "Hook":
@@ -31,15 +31,18 @@ def join(callback: keras.callbacks.Callback) -> "Hook":
             f"{type(callback).__name__} has no model. Pass it to `fit` or `GradientMonitor`, or "
             "give its `CallbackList` a `model`."
         )
-    hook = _forming.get(id(model))
+    hook = _starting.get(id(model))
     if hook is None or hook.params is not params:
-        hook = _forming[id(model)] = Hook(model, params)
+        hook = _starting[id(model)] = Hook(model, params)
     hook.dispatcher.add(callback)
     return hook
 
 
 class Hook:
-    """Its `on_*` methods run once for the fit, just before a callback's own of that name."""
+    """What the gradient callbacks of one `fit` share.
+
+    Its `on_*` methods run once for the fit, just before a callback's own method of that name.
+    """
 
     def __init__(self, model: keras.Model, params: dict | None) -> None:
         self.params, self._model = params, model
@@ -48,7 +51,7 @@ class Hook:
         self._deferred_interrupt = DeferredInterrupt()
         self._keras_function: Any = None
         self._runner: Runner
-        self._armed_batch: int | None = None
+        self._pending_batch: int | None = None  # The batch whose step we are waiting to run.
         self._is_first_step = True
         self._norms: dict[int, float | None] = {}  # By batch, until its end hook has run.
         # Not from `params`: a `CallbackList` that the user made may have none, or be nested.
@@ -59,18 +62,18 @@ class Hook:
         self._lookahead: Lookahead | None = None
 
     def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
-        self._stop_forming()
+        self._end_start()
         self.dispatcher.begin_epoch(epoch)
 
     def on_train_batch_begin(self, batch: int, logs: dict | None = None) -> None:
-        if self._armed_batch != batch:
+        if self._pending_batch != batch:
             self._check_step_was_ours()
         model = self._model
-        stand_ins.disarm(model)
+        stand_ins.restore_step(model)
         if model.train_function is not self._keras_function or self._keras_function is None:
             self._follow_keras_function()
-        self._armed_batch = batch
-        stand_ins.arm(model, self._train, self._arm_again)
+        self._pending_batch = batch
+        stand_ins.replace_next_step(model, self._train, self._replace_step_again)
 
     def on_train_batch_end(self, batch: int, logs: dict | None = None) -> None:
         # Keras may run this in another thread, after later steps, so each norm waits by its batch.
@@ -89,25 +92,25 @@ class Hook:
             logs["gradient_norm"] = mean_norm
 
     def on_train_end(self, logs: dict | None = None) -> None:
-        self._stop_forming()
+        self._end_start()
         self.dispatcher.finish()
         self._unseen.check_fit()
 
-    def _stop_forming(self) -> None:
-        if _forming.get(id(self._model)) is self:
-            del _forming[id(self._model)]
+    def _end_start(self) -> None:
+        if _starting.get(id(self._model)) is self:
+            del _starting[id(self._model)]
 
-    def _arm_again(self) -> None:
+    def _replace_step_again(self) -> None:
         # Another callback may have raised since, and ended the fit that this was meant for.
         _, epochs = internals.running_fit(self._model)
-        if epochs is not None and epochs is self._epochs() and self._armed_batch is not None:
-            self.on_train_batch_begin(self._armed_batch)
+        if epochs is not None and epochs is self._epochs() and self._pending_batch is not None:
+            self.on_train_batch_begin(self._pending_batch)
 
     def _check_step_was_ours(self) -> None:
-        if self._armed_batch is not None:
-            stand_ins.disarm(self._model)
+        if self._pending_batch is not None:
+            stand_ins.restore_step(self._model)
             raise RuntimeError(
-                f"Batch {self._armed_batch} of epoch {self.dispatcher.run.epoch + 1} was trained "
+                f"Batch {self._pending_batch} of epoch {self.dispatcher.run.epoch + 1} was trained "
                 "without the gradient callbacks, so it was neither measured nor checked. A "
                 "callback that changes the step must call `make_train_function(force=True)`, and "
                 "not set `train_function`. In a loop of your own, use `GradientMonitor`."
@@ -131,6 +134,7 @@ class Hook:
             )
 
     def _instrument(self, plan: Plan) -> None:
+        """Switches to the runner for this plan, and makes it if it is new."""
         # Kept on Keras' own function, so that it goes when that does: with `compile` or the model.
         cache = vars(self._keras_function).setdefault("_gradcb_steps", {})
         if plan not in cache:
@@ -142,7 +146,8 @@ class Hook:
         self._unseen.follow(self._runner)
 
     def _train(self, *args: Any) -> Any:
-        batch, self._armed_batch = self._armed_batch or 0, None
+        """Takes the place of `train_function` for one call."""
+        batch, self._pending_batch = self._pending_batch or 0, None
         if self._reads_ahead:
             args = (*args[:-1], self._looking_ahead(args[-1], batch))
         try:
@@ -162,87 +167,84 @@ class Hook:
             self._lookahead = Lookahead(iterator)
         # Epoch hooks may change the data, so they come before the next batch is read.
         steps = private(self._epochs(), "num_batches")
-        self._lookahead.allowed = not steps or batch + self._model.steps_per_execution < steps
+        self._lookahead.may_fetch = not steps or batch + self._model.steps_per_execution < steps
         return self._lookahead
 
     def _run_execution(self, execution: Execution) -> None:
+        """Runs `steps_per_execution` batches. Raises `StopIteration` if there is none."""
         size = remaining = self._model.steps_per_execution
         while remaining:
-            demand, count = self._ask(), 1
-            if execution.can_fuse and not demand.needs_host and self._unseen.seen_gradients:
-                while count < remaining and self.dispatcher.ask(ahead=count) == demand:
+            asked, count = self._ask(), 1
+            if execution.can_fuse and not asked.needs_host and self._unseen.seen_gradients:
+                # Steps with the same requests can run in one compiled loop.
+                while count < remaining and self.dispatcher.ask(ahead=count) == asked:
                     count += 1
             if count == 1:
-                batches = self._run_one(execution, demand)
+                batches = self._run_one(execution, asked)
             else:
                 with self._deferred_interrupt:
                     self._unseen.before_step(execution)
-                    batches, last_batch = self._runner.run_fused(execution, count)
-                    self._deliver(execution, demand, batches, last_batch)
-            if not batches:
-                if remaining == size:
-                    raise StopIteration
-                break
+                    if batches := self._runner.run_fused(execution, count):
+                        self._deliver(execution, asked, batches)
             remaining -= len(batches)
-            if batches[-1].result.withheld and self._model.stop_training:
+            if not batches or (batches[-1].result.withheld and self._model.stop_training):
                 break
+        if remaining == size:
+            raise StopIteration
 
-    def _run_one(self, execution: Execution, demand: Demand) -> list[StepOutputs]:
-        try:
-            batch = execution.next_batch()
-        except StopIteration:
+    def _run_one(self, execution: Execution, asked: CombinedRequest) -> list[StepOutputs]:
+        if (batch := execution.next_batch()) is None:
             return []
-        if self._is_first_step and (demand.on_batch or demand.on_weights):
-            self._runner.create_variables(batch, demand.settings(self._runner.step.optimizer_names))
-        if demand.on_batch:
-            for listener in demand.on_batch:
+        if self._is_first_step and (asked.on_batch or asked.on_weights):
+            self._runner.create_variables(batch, asked.settings(self._runner.step.optimizer_names))
+        if asked.on_batch:
+            for listener in asked.on_batch:
                 # On JAX this takes as long as a small step, and a recovery listens at each one.
                 if not getattr(listener, "syncs_itself", False):
                     backend().sync(self._model)
-                listener(self._runner.whole(batch))
-            demand = self._ask()
-        if demand.on_weights:
-            self.dispatcher.copy_weights(demand)
+                listener(self._runner.merge_batch(batch))
+            asked = self._ask()
+        if asked.on_weights:
+            self.dispatcher.copy_weights(asked)
         with self._deferred_interrupt:
             self._unseen.before_step(execution)
-            outputs = self._run_batch(execution, demand, batch)
-            if (instead := self._retry(demand, outputs, batch)) is not None:
-                demand, batch = self._ask(), self._runner.like(batch, instead)
-                outputs = self._run_batch(execution, demand, batch)
-            self._deliver(execution, demand, [outputs], batch)
+            outputs = self._run_batch(execution, asked, batch)
+            if (instead := self._retry(asked, outputs)) is not None:
+                asked, batch = self._ask(), self._runner.distribute_like(batch, instead)
+                outputs = self._run_batch(execution, asked, batch)
+            self._deliver(execution, asked, [outputs])
         return [outputs]
 
-    def _ask(self) -> Demand:
-        demand = self.dispatcher.ask()
-        if demand.plan is not self._plan:
-            self._instrument(demand.plan)
-        return demand
+    def _ask(self) -> CombinedRequest:
+        asked = self.dispatcher.ask()
+        if asked.plan is not self._plan:
+            self._instrument(asked.plan)
+        return asked
 
-    def _run_batch(self, execution: Execution, demand: Demand, batch: Batch) -> StepOutputs:
+    def _run_batch(self, execution: Execution, asked: CombinedRequest, batch: Batch) -> StepOutputs:
         # The first step may yet get another number, and so turn out to be one that was asked for.
-        keeps = demand.gradients or (self._is_first_step and demand.plan.keeps_gradients)
-        settings = demand.settings(self._runner.step.optimizer_names)
-        return self._runner.run(execution, batch, settings, keeps)
+        keeps = asked.gradients or (self._is_first_step and asked.plan.keeps_gradients)
+        settings = asked.settings(self._runner.step.optimizer_names)
+        outputs = self._runner.run(execution, batch, settings, keeps)
+        if withheld := outputs.result.withheld:
+            withheld.data = self._runner.merge_batch(batch)
+        return outputs
 
-    def _retry(self, demand: Demand, outputs: StepOutputs, batch: Batch) -> Batch:
+    def _retry(self, asked: CombinedRequest, outputs: StepOutputs) -> Batch:
         """The batch that a callback wants to run in place of a skipped one, or `None`."""
-        if not ((withheld := outputs.result.withheld) and demand.retries):
+        if not outputs.result.withheld:
             return None
-        withheld.data = self._runner.whole(batch)
         self.dispatcher.number(outputs.result)
-        batches = (retry(outputs.result) for retry in demand.retries)
+        batches = (retry(outputs.result) for retry in asked.retries)
         return next((instead for instead in batches if instead is not None), None)
 
     def _deliver(
-        self, execution: Execution, demand: Demand, batches: list[StepOutputs], last_batch: Batch
+        self, execution: Execution, asked: CombinedRequest, batches: list[StepOutputs]
     ) -> None:
-        if not batches:
-            return
-        last, withheld = batches[-1], batches[-1].result.withheld
+        last, last_skipped = batches[-1], bool(batches[-1].result.withheld)
         self._unseen.after_step(execution, last)
-        if withheld:
-            withheld.data = self._runner.whole(last_batch)
+        if last_skipped:
             start_averages(backend(), self._model)
-        self._logs.note(last.logs, bool(withheld), any_is_good=not batches[0].result.withheld)
+        self._logs.update(last.logs, last_skipped, any_applied=not batches[0].result.withheld)
         self._is_first_step = False
-        self.dispatcher.deliver(demand, batches, self._runner.first_value)
+        self.dispatcher.deliver(asked, batches, self._runner.first_value)

@@ -1,4 +1,4 @@
-"""What `fit` logs for batches that were taken back."""
+"""What `fit` logs for batches that were skipped."""
 
 import math
 from typing import Any
@@ -12,46 +12,46 @@ class FitLogs:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._latest: Any = None  # The last good batch's.
-        self._bad: Any = None  # The last batch's own logs, if it was taken back.
-        self._kept_in_epoch = False
+        self._latest: Any = None  # The logs of the last batch that was not skipped.
+        self._skipped: Any = None  # The last batch's own logs, if it was skipped.
+        self._applied_in_epoch = False
         self._stand_in: StandIn | None = None
 
-    def note(self, logs: Any, last_is_bad: bool, any_is_good: bool) -> None:
+    def update(self, logs: Any, last_skipped: bool, any_applied: bool) -> None:
         """Takes the logs after one batch, or after the last of a compiled loop."""
-        self._kept_in_epoch |= any_is_good
-        if last_is_bad and isinstance(logs, dict):
-            self._bad = logs
-            if any_is_good:  # A compiled loop shows the logs of its last batch only.
+        self._applied_in_epoch |= any_applied
+        if last_skipped and isinstance(logs, dict):
+            self._skipped = logs
+            if any_applied:  # A compiled loop shows the logs of its last batch only.
                 self._latest = self._from_metrics(logs, self._filled_metrics())
         else:
-            self._latest, self._bad = logs, None
+            self._latest, self._skipped = logs, None
 
     def reread(self) -> None:
-        """Follows a callback that has set the metrics back."""
-        logs, metrics = self._bad or self._latest, self._filled_metrics()
+        """Reads the logs from the metrics again, after a callback has restored those."""
+        logs, metrics = self._skipped or self._latest, self._filled_metrics()
         if isinstance(logs, dict):
-            self._kept_in_epoch, self._bad = bool(metrics), logs
+            self._applied_in_epoch, self._skipped = bool(metrics), logs
             self._latest = self._from_metrics(logs, metrics) if metrics else None
 
     def for_batch(self) -> Any:
         """What `train_function` returns."""
         self._remove_stand_in()
         logs = self._latest
-        if self._bad is not None and not self._kept_in_epoch:
-            blank = dict.fromkeys(self._bad, math.nan)
+        if self._skipped is not None and not self._applied_in_epoch:
+            all_nan = dict.fromkeys(self._skipped, math.nan)
             if logs is None:
                 # If the fit goes on, NaN would set off `TerminateOnNaN` and spoil the progress bar.
-                logs = blank if self._model.stop_training else dict.fromkeys(blank, 0.0)
-            self._replace_epoch_logs(logs, blank)
+                logs = all_nan if self._model.stop_training else dict.fromkeys(all_nan, 0.0)
+            self._replace_epoch_logs(logs, all_nan)
         return logs
 
     def end_epoch(self) -> None:
-        self._kept_in_epoch = False
+        self._applied_in_epoch = False
         self._remove_stand_in()
 
     def _filled_metrics(self) -> list[Any]:
-        """A custom step may log a "loss" of its own, and leave Keras' tracker empty."""
+        """The metrics that are not empty. A custom step may never update Keras' loss tracker."""
         ops = backend()
         ops.sync(self._model)
         metrics = self._model.metrics

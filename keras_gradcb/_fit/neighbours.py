@@ -1,4 +1,4 @@
-"""The callbacks of a running fit, which Keras does not tell a callback of."""
+"""The callbacks of a running fit, which Keras does not show to each other."""
 
 import functools
 import weakref
@@ -12,7 +12,7 @@ from keras_gradcb._keras import internals
 
 
 def of(model: keras.Model) -> list[keras.callbacks.Callback]:
-    """All of them, in order, with Keras' own."""
+    """All callbacks of the model's running `fit`, in order, including Keras' own."""
     found, pending = [], [internals.running_fit(model)[0]]
     while pending:
         if isinstance(callback := pending.pop(0), keras.callbacks.CallbackList):
@@ -42,7 +42,7 @@ def around_hook(
 
 
 def after_all(model: keras.Model, own: Any, name: str, action: Callable[[], None]) -> None:
-    """From a hook of the callback `own`: runs `action` once all have had their turn at it."""
+    """Runs `action` after every callback's hook `name`. Call it from that hook of `own`."""
 
     def then_act(hook: Callable[[], None]) -> None:
         hook()

@@ -38,30 +38,33 @@ class StandIn:
                 del self._attributes[self._name]
 
 
-def arm(model: Any, train: Callable[..., Any], arm_again: Callable[[], None]) -> None:
+def replace_next_step(model: Any, train: Callable[..., Any], repeat: Callable[[], None]) -> None:
     """Has the next step of the model's `fit` run `train`.
 
     Later callbacks come in between. If they call or replace `train_function`, as `train_on_batch`
-    and `make_train_function` do, that happens without us, and is followed by `arm_again`.
+    and `make_train_function` do, Keras' own function runs, and then `repeat` replaces it again.
     """
 
-    def unarmed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        disarm(model)
+    def call_original(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        restore_step(model)
         result = function(*args, **kwargs)
-        arm_again()
+        repeat()
         return result
 
     def step(*args: Any) -> Any:
         if internals.interrupts_fit(sys._getframe(2)):  # The stand-in's caller.
-            return unarmed(function, *args)
-        disarm(model)
+            return call_original(function, *args)
+        restore_step(model)
         return train(*args)
 
     function = StandIn(model, "train_function", step).original
-    StandIn(model, "make_train_function", functools.partial(unarmed, model.make_train_function))
+    StandIn(
+        model, "make_train_function", functools.partial(call_original, model.make_train_function)
+    )
 
 
-def disarm(model: Any) -> None:
+def restore_step(model: Any) -> None:
+    """Undoes `replace_next_step`."""
     attributes = vars(model)
     for name in "train_function", "make_train_function":
         if isinstance(stand_in := attributes.get(name), StandIn):

@@ -1,4 +1,4 @@
-"""Notices a custom step that trains the model out of our sight."""
+"""Notices a custom step that trains the model in a way that we cannot intercept."""
 
 import math
 import warnings
@@ -12,7 +12,7 @@ from keras_gradcb._step import NO_GRADIENTS, StepOutputs
 
 
 class UnseenUpdates:
-    """Looks before and after each step, since callbacks may make updates of their own."""
+    """Compares before and after each step, since callbacks may make updates between steps."""
 
     def __init__(self, model: keras.Model) -> None:
         self.seen_gradients = False
@@ -23,20 +23,20 @@ class UnseenUpdates:
         self._step, self._is_eager = runner.step, runner.is_eager
         held = optimizers.optimizers_of(self._model) if self._step.is_custom else []
         # The optimizers that the step has not been seen to use.
-        self._idle = [inner for optimizer in held for inner in optimizers.innermost(optimizer)]
+        self._unused = [inner for optimizer in held for inner in optimizers.innermost(optimizer)]
 
     def before_step(self, execution: Execution) -> None:
-        self._counts = {optimizer: _count(execution, optimizer) for optimizer in self._idle}
+        self._counts = {optimizer: _count(execution, optimizer) for optimizer in self._unused}
         # An eager step may use its optimizer on some batches only, so one without is no error yet.
         undecided = not self.seen_gradients and self._step.is_custom and self._is_eager
-        self._sizes = backend().weight_sizes(self._model) if undecided else []
+        self._checksums = backend().weight_sizes(self._model) if undecided else []
 
     def after_step(self, execution: Execution, outputs: StepOutputs) -> None:
         if not outputs.has_gradients:
             self._check_step_without_gradients()
         self.seen_gradients |= outputs.has_gradients
         self._ran = True
-        if self._idle:
+        if self._unused:
             self._check_counts(execution)
         if outputs.result.completes_step and not outputs.result.given_norms:
             for rule in filter(lambda rule: rule.needs_optimizer, self._step.plan.rules):
@@ -53,8 +53,8 @@ class UnseenUpdates:
     def _check_counts(self, execution: Execution) -> None:
         used = self._step.optimizer_names.names
         seen = [inner for optimizer in used for inner in optimizers.innermost(optimizer)]
-        self._idle = [optimizer for optimizer in self._idle if optimizer not in seen]
-        for optimizer in self._idle:
+        self._unused = [optimizer for optimizer in self._unused if optimizer not in seen]
+        for optimizer in self._unused:
             if _count(execution, optimizer) > self._counts[optimizer]:
                 raise RuntimeError(
                     f"The optimizer '{optimizer.name}' made updates whose gradients could not be "
@@ -67,13 +67,14 @@ class UnseenUpdates:
             if not self._ran:
                 message = "The model has no trainable weights, so there are no gradients to watch."
                 warnings.warn(message, stacklevel=2)
-        elif self._sizes:
-            pairs = zip(self._sizes, backend().weight_sizes(self._model), strict=False)
+        elif self._checksums:
+            pairs = zip(self._checksums, backend().weight_sizes(self._model), strict=False)
             if any(old != new and not math.isnan(old) for old, new in pairs):
                 raise RuntimeError(NO_GRADIENTS)
 
 
 def _count(execution: Execution, optimizer: keras.Optimizer) -> int:
+    """How often the optimizer has been called."""
     if not optimizer.built:
         return 0
     return int(backend().to_numpy(execution.value_of(optimizers.call_counter(optimizer))))

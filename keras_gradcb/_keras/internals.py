@@ -1,4 +1,4 @@
-"""What all backends need of Keras, and cannot have through its public names."""
+"""What all backends need from Keras, but cannot get through its public API."""
 
 import contextlib
 import copy
@@ -17,9 +17,9 @@ _FIT = inspect.unwrap(keras.Model.fit).__code__
 
 @contextlib.contextmanager
 def shadowed(instance: Any, **values: Any) -> Iterator[None]:
-    """Sets attributes for a while, out of sight of Keras' tracking."""
+    """Temporarily sets attributes of one instance, bypassing Keras' attribute tracking."""
     for name in values:
-        private(instance, name)
+        private(instance, name)  # Raises if the name is not in the table, or has moved.
     attributes = vars(instance)
     previous = {name: attributes[name] for name in values if name in attributes}
     attributes.update(values)
@@ -40,7 +40,7 @@ def make_train_function(model: keras.Model, train_step: Any, **attributes: Any) 
 
 
 def train_function(model: keras.Model) -> Any:
-    """Keras' own, also while one of ours stands in for it. `compile` replaces it."""
+    """Keras' own `train_function`, even while a `StandIn` replaces it."""
     return getattr(model.train_function, "original", model.train_function)
 
 
@@ -64,7 +64,7 @@ def fit_variable(model: keras.Model, name: str) -> Any:
 
 
 def running_fit(model: keras.Model) -> tuple[Any, Any]:
-    """The `CallbackList` and the epoch iterator. Keras tells a callback neither."""
+    """The `CallbackList` and the epoch iterator. Keras gives a callback neither."""
     return fit_variable(model, "callbacks"), fit_variable(model, "epoch_iterator")
 
 
@@ -90,6 +90,7 @@ def refuse_keras_2(model: keras.Model) -> None:
 
 
 def layers(layer: Any, include_self: bool = True, recursive: bool = True) -> list[keras.Layer]:
+    """The layers inside a layer or model, each once."""
     return private(layer, "_flatten_layers")(include_self, recursive)
 
 
@@ -186,11 +187,12 @@ def carry_attributes(source: Any, target: Any, logits: bool) -> None:
 
 
 def has_logits(tensor: Any) -> bool:
-    """Whether a cross-entropy would go around this softmax or sigmoid output."""
+    """Whether a cross-entropy would use the logits behind this softmax or sigmoid output."""
     is_used = keras.backend.backend() == "tensorflow"
     return is_used and private(tensor, "_keras_logits", None) is not None
 
 
 def is_shape_inference(arguments: Any) -> bool:
+    """Whether Keras is calling a layer only to find the shapes of its outputs."""
     symbolic = (isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(arguments))
     return bool(imported("in_symbolic_scope")()) or any(symbolic)

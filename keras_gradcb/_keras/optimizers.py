@@ -29,6 +29,7 @@ def _is_keras_class(cls: type) -> bool:
 
 @functools.lru_cache
 def _overrides(cls: type, name: str) -> bool:
+    """Whether the user's code overrides this method of a Keras class."""
     users = itertools.takewhile(lambda base: not _is_keras_class(base), cls.__mro__)
     return any(name in vars(base) for base in users)
 
@@ -44,6 +45,7 @@ def _wrapped(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
 
 
 def _splits_variables(optimizer: keras.Optimizer) -> bool:
+    """Whether it shares the variables out among several optimizers."""
     inner = _wrapped(optimizer)
     return len(inner) > 1 or any(map(_splits_variables, inner))
 
@@ -136,6 +138,7 @@ def own_variables(optimizer: keras.Optimizer) -> list[Any]:
 
 
 def build(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> None:
+    """Builds it as its first `apply` would."""
     if not optimizer.built:
         with keras.name_scope(optimizer.name, caller=optimizer):
             optimizer.build(list(variables))
@@ -152,19 +155,20 @@ class Accumulation:
 
 
 def accumulations(optimizer: keras.Optimizer, variables: Sequence) -> list[Accumulation]:
+    """One for each of the innermost optimizers that accumulates gradients."""
     found = []
     for inner in innermost(optimizer):
         steps = inner.gradient_accumulation_steps
         if not steps:
             continue
-        indices = private(inner, "_trainable_variables_indices")
-        accumulators = {}
-        for position, variable in enumerate(variables):
-            index = indices.get(private(inner, "_var_key")(variable)) if inner.built else None
-            if index is not None:
-                accumulators[position] = private(inner, "_accumulated_gradients")[index]
-            elif not inner.built and not _splits_variables(optimizer):
-                accumulators[position] = None
+        accumulators: dict[int, keras.Variable | None] = {}
+        if inner.built:
+            for position, variable in enumerate(variables):
+                with contextlib.suppress(KeyError):  # Another optimizer updates this variable.
+                    index = private(inner, "_get_variable_index")(variable)
+                    accumulators[position] = private(inner, "_accumulated_gradients")[index]
+        elif not _splits_variables(optimizer):
+            accumulators = dict.fromkeys(range(len(variables)))
         due = keras.ops.equal((call_counter(inner).value + 1) % steps, 0)
         found.append(Accumulation(steps, due, accumulators))
     return found
@@ -205,6 +209,7 @@ def read_apply(apply: Callable, optimizer: Any, /, *args: Any, **kwargs: Any) ->
 
 
 def with_inner(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """The optimizer, followed by all that it wraps."""
     return [optimizer, *(o for inner in _wrapped(optimizer) for o in with_inner(inner))]
 
 
@@ -214,17 +219,16 @@ def rate_source(optimizer: keras.Optimizer) -> Any:
 
 
 def has_schedule(optimizer: keras.Optimizer) -> bool:
-    rate = private(optimizer, "_learning_rate")
-    return isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
+    return isinstance(rate_source(optimizer), keras.optimizers.schedules.LearningRateSchedule)
 
 
 def rate_at(optimizer: keras.Optimizer, steps_ahead: int = 0) -> float:
     """The learning rate, now or after further updates. NaN where a schedule has none."""
-    rate = private(optimizer, "_learning_rate")
     if not has_schedule(optimizer):
         return float(keras.ops.convert_to_numpy(optimizer.learning_rate))
     try:
-        return float(keras.ops.convert_to_numpy(rate(call_counter(optimizer) + steps_ahead)))
+        rate = rate_source(optimizer)(call_counter(optimizer) + steps_ahead)
+        return float(keras.ops.convert_to_numpy(rate))
     except Exception:  # A user's schedule, such as a table, may end with the fit.
         return float("nan")
 
@@ -251,14 +255,17 @@ def left_unbuilt(optimizer: keras.Optimizer) -> Iterator[None]:
 
 
 def own_state(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """Its variables but for those of inner optimizers. Inside a wrapper, Keras misses Nadam's."""
+    """Its variables, without those of inner optimizers.
+
+    Its attributes are searched too, because inside a wrapper Keras does not track one of Nadam's.
+    """
     inner = {id(variable) for other in _wrapped(optimizer) for variable in other.variables}
     direct = [value for value in vars(optimizer).values() if isinstance(value, keras.Variable)]
     return [*{id(v): v for v in [*optimizer.variables, *direct] if id(v) not in inner}.values()]
 
 
 def is_rate(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
-    return variable is private(optimizer, "_learning_rate")
+    return variable is rate_source(optimizer)
 
 
 def all_of(model: keras.Model) -> list[keras.Optimizer]:
@@ -278,10 +285,12 @@ def first_value(optimizer: keras.Optimizer, variable: keras.Variable) -> float |
 
 
 def current_rate(optimizer: keras.Optimizer) -> Any:
-    """That of its next update, for use in a step. NaN for a plain function, which may count its
-    calls, so that one more would change training."""
+    """The learning rate of its next update, for use inside a step.
+
+    It is NaN for a plain function. That may count its calls, so one more could change training.
+    """
     inner = innermost(optimizer)[0]
-    source = private(inner, "_learning_rate")
+    source = rate_source(inner)
     if callable(source) and not (has_schedule(inner) or isinstance(source, keras.Variable)):
         return float("nan")
     rate = inner.learning_rate

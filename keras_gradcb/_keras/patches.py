@@ -9,7 +9,7 @@ import contextlib
 import functools
 import pkgutil
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -17,43 +17,60 @@ import keras
 from keras_gradcb._keras.table import moved, owner_of
 
 Patch = tuple[Any, str]  # A class or module, and a name in it.
-Handlers = Mapping[Patch, Callable[..., Any]]
+Handlers = dict[Patch, Callable[..., Any]]
 
-# These keep a compiler that reads Python source, AutoGraph or Dynamo, out of a function.
-_HIDERS = {
+# These decorators keep a compiler that reads Python source, AutoGraph or Dynamo, out of a function.
+_DO_NOT_COMPILE = {
     "tensorflow": "tensorflow:autograph.experimental.do_not_convert",
     "torch": "torch:compiler.disable",
 }
 
 
-class _Local(threading.local):
-    active: tuple[Handlers, ...] = ()
+class _ThreadState(threading.local):
+    active: tuple[Handlers, ...] = ()  # One entry for each open `intercept`, the innermost last.
 
 
-_local = _Local()
+_thread = _ThreadState()
 _lock = threading.Lock()
-_users: dict[Patch, int] = {}
+_users: dict[Patch, int] = {}  # How many `intercept`s, in all threads, need each patch.
 _originals: dict[Patch, Any] = {}
 
 
 @contextlib.contextmanager
 def intercept(handlers: Handlers) -> Iterator[None]:
     """Sends this thread's calls of each method to `handler(original, self, *args, **kwargs)`."""
-    patches = [(_owner(cls, name), name) for cls, name in handlers]
-    previous = _local.active
+    handlers = {(_owner(cls, name), name): handler for (cls, name), handler in handlers.items()}
+    previous = _thread.active
     installed = []
     try:
         with _lock:
-            for patch in patches:
+            for patch in handlers:
                 _install(patch)
                 installed.append(patch)
-        _local.active = (*previous, dict(zip(patches, handlers.values(), strict=True)))
+        _thread.active = (*previous, handlers)
         yield
     finally:
-        _local.active = previous
+        _thread.active = previous
         with _lock:
             for patch in installed:
                 _remove(patch)
+
+
+def outermost_only(handlers: Handlers) -> Handlers:
+    """The same handlers, except that none of them is called while one of them is running."""
+    is_running = False
+
+    def handle(handler: Callable, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_running
+        if is_running:
+            return original(*args, **kwargs)
+        is_running = True
+        try:
+            return handler(original, *args, **kwargs)
+        finally:
+            is_running = False
+
+    return {patch: functools.partial(handle, handler) for patch, handler in handlers.items()}
 
 
 def overriders(base: type, name: str) -> list[Patch]:
@@ -68,7 +85,8 @@ def overriders(base: type, name: str) -> list[Patch]:
 
 
 def _owner(cls: Any, name: str) -> Any:
-    owner_of(name)
+    """The class that defines the method, which may be a base of `cls`."""
+    owner_of(name)  # Raises if the name is not in the table.
     for owner in getattr(cls, "__mro__", [cls]):
         if name in vars(owner):
             return owner
@@ -93,12 +111,14 @@ def _remove(patch: Patch) -> None:
 # Cached because `torch.compile` compiles again whenever it meets a new function.
 @functools.lru_cache(maxsize=64)
 def _dispatcher(patch: Patch, original: Callable[..., Any]) -> Callable[..., Any]:
+    """The replacement for a method. It calls the current thread's handlers, innermost first."""
+
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         call = original
-        for handlers in _local.active:
+        for handlers in _thread.active:
             if patch in handlers:
                 call = functools.partial(handlers[patch], call)
         return call(*args, **kwargs)
 
-    hider = _HIDERS.get(keras.backend.backend())
-    return pkgutil.resolve_name(hider)(dispatch) if hider else dispatch
+    decorator = _DO_NOT_COMPILE.get(keras.backend.backend())
+    return pkgutil.resolve_name(decorator)(dispatch) if decorator else dispatch

@@ -1,4 +1,4 @@
-"""Every name in Keras, a framework or Python that we rely on, though it is not promised to stay.
+"""Every name in Keras or a framework that we rely on, although it is private or we replace it.
 
 A name must be listed here to be used, and is looked for first, so that a release which has moved
 it gives a clear error instead of a wrong number.
@@ -8,7 +8,6 @@ import fnmatch
 import functools
 import importlib
 import pkgutil
-import platform
 import sys
 from typing import Any
 
@@ -20,18 +19,18 @@ MAYBE = "read if it is there: only some versions or instances have it"
 SHADOW = "replaced on one instance for a while"
 PATCH = "replaced on the class and its subclasses while a step runs or traces"
 _OPTIMIZER, _TRAINERS, _TF = "keras.optimizers.Optimizer", "keras.src.trainers", "tensorflow.python"
+_TF_FUNCTION = "tensorflow.types.experimental.PolymorphicFunction"
 
 # The use, the owner, and its names. `*` stands for any ending.
 TABLE = [
     # Joining a fit
     (SHADOW, "keras.Model", "train_step train_function make_train_function steps_per_execution"),
-    (SHADOW, "keras.Model", "_get_metrics_result_or_logs _run_eagerly"),
+    (SHADOW, "keras.Model", "_get_metrics_result_or_logs"),
     (MAYBE, "keras.Model.fit", "callbacks epoch_iterator x y class_weight sample_weight"),  # Locals
     (READ, f"{_TRAINERS}.epoch_iterator.EpochIterator", "num_batches"),
-    (IMPORT, "signal", "_signal"),
     (IMPORT, "keras.src.utils.io_utils", "print_msg"),
     (READ, f"{_TF}.eager.polymorphic_function.concrete_function.ConcreteFunction", "_call_flat"),
-    (READ, "tensorflow.types.experimental.PolymorphicFunction", "_list_all_concrete_functions"),
+    (READ, _TF_FUNCTION, "_list_all_concrete_functions _clone"),
     (
         IMPORT,
         f"{_TF}.framework.auto_control_deps_utils",
@@ -41,14 +40,13 @@ TABLE = [
     (MAYBE, "keras.src.backend.jax.trainer", "state_sync jax_state_sync"),
     # Seeing gradients and losses
     (PATCH, _OPTIMIZER, "apply stateless_apply scale_loss"),
-    (READ, _OPTIMIZER, "_iterations _trainable_variables _trainable_variables_indices _var_key"),
+    (READ, _OPTIMIZER, "_iterations _trainable_variables _get_variable_index"),
     (READ, _OPTIMIZER, "_accumulated_gradients _model_variables_moving_average"),
     (SHADOW, _OPTIMIZER, "_get_current_learning_rate"),
     (SHADOW, "keras.src.backend.tensorflow.optimizer.TFOptimizer", "_all_reduce_sum_gradients"),
     (PATCH, "keras.metrics.Mean", "update_state result"),
     (PATCH, "tensorflow.GradientTape", "gradient"),
-    (PATCH, "tensorflow.types.experimental.PolymorphicFunction", "__call__"),
-    (READ, "tensorflow.types.experimental.PolymorphicFunction", "_clone"),
+    (PATCH, _TF_FUNCTION, "__call__"),
     (IMPORT, f"{_TF}.ops.resource_variable_ops", "ResourceVariable"),
     (PATCH, "torch.Tensor", "backward"),
     (PATCH, "torch.nn.functional", "binary_cross_entropy"),
@@ -65,7 +63,6 @@ TABLE = [
     (IMPORT, f"{_TF}.eager.context", "context"),
     (SHADOW, f"{_TF}.eager.context.Context", "_seed _rng"),
     (IMPORT, "keras.src.backend.torch.random", "get_device"),
-    (READ, "torch.nn.Module", "_buffers"),
     (READ, "torch.Tensor", "_version"),
     # Dry runs
     (MAYBE, "keras.Model", "_distribute_strategy"),
@@ -102,7 +99,7 @@ TABLE = [
     (IMPORT, "keras.src.backend.common.masking", "get_keras_mask set_keras_mask"),
     (IMPORT, "keras.src.backend.common.symbolic_scope", "in_symbolic_scope"),
     (MAYBE, "tensorflow.Tensor", "_keras_logits"),
-    (IMPORT, f"{_TF}.framework.ops", "EagerTensor _gradient_registry"),
+    (IMPORT, f"{_TF}.framework.ops", "_gradient_registry"),
     (PATCH, f"{_TF}.framework.registry.Registry", "lookup"),
     (IMPORT, f"{_TF}.framework.op_callbacks", "add_op_callback remove_op_callback"),
     (PATCH, "jax.nn", "softmax"),
@@ -123,6 +120,7 @@ if hasattr(keras.optimizers, "MultiOptimizer"):  # Newer versions have it.
 
 @functools.cache
 def owner_of(name: str) -> str:
+    """The module or class under which a name is listed."""
     for _, owner, names in TABLE:
         patterns = names.split()
         if name in patterns or any(name.startswith(p[:-1]) for p in patterns if p.endswith("*")):
@@ -131,11 +129,9 @@ def owner_of(name: str) -> str:
 
 
 def moved(name: str) -> RuntimeError:
+    """The error for a listed name that this release does not have."""
     library = owner_of(name).partition(".")[0]
-    if library in sys.stdlib_module_names:
-        release = f"Python {platform.python_version()}"
-    else:
-        release = f"{library.title()} {sys.modules[library].__version__}"
+    release = f"{library.title()} {sys.modules[library].__version__}"
     return RuntimeError(
         f"keras_gradcb cannot measure gradients on {release}: it has no `{name}` where one is "
         "expected. Upgrade keras_gradcb, or install the versions that its README names."
@@ -152,6 +148,7 @@ def private(instance: Any, name: str, *default: Any) -> Any:
 
 
 def imported(name: str) -> Any:
+    """As `from module import name`, for a name in the table."""
     return private(_module_of(name), name)
 
 

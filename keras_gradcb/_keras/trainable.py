@@ -34,7 +34,7 @@ def set_flags(model: keras.Model, flags: Flags | None) -> bool:
 
 
 @contextlib.contextmanager
-def holding(model: keras.Model, flags: Flags | None) -> Iterator[None]:
+def temporarily(model: keras.Model, flags: Flags) -> Iterator[None]:
     before = flags_of(model)
     has_changed = set_flags(model, flags)
     try:

@@ -1,20 +1,20 @@
-"""Runs a model's real `train_step` while listening at its optimizers."""
+"""Runs a model's real `train_step`, and intercepts the calls of its optimizers."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import keras
 
-from keras_gradcb._keras import internals, optimizers, patches
-from keras_gradcb._step.examine import Examination
-from keras_gradcb._step.losses import LossNotes
+from keras_gradcb._keras import ApplyCall, Handlers, internals, optimizers, patches
+from keras_gradcb._step.examine import StepRun
+from keras_gradcb._step.losses import LossTracker
 from keras_gradcb._step.ops import Flag, Ops
 from keras_gradcb._step.records import Batch, StepOutputs, Tensor
 from keras_gradcb._step.row import RowFormat
 from keras_gradcb._step.rules import Plan
-from keras_gradcb._step.sites import OptimizerNames, Site
+from keras_gradcb._step.sites import GradientSource, OptimizerNames
 from keras_gradcb._step.state import ModelState
 
 NO_GRADIENTS = """\
@@ -26,14 +26,24 @@ or return them, unscaled and in the order of `trainable_weights`:
 
     return {"loss": loss, "gradients": gradients}"""
 
-# What leaves the compiled step: its "logs", "row" and "gradients", under a key that names the
-# row's format. Traces may differ in that, and can return a Python string only as a key.
+# What leaves the compiled step: its "logs", "row" and "gradients", under one key that names the
+# row's format. The format may differ between traces, which can return a string only as a key.
 Packed: TypeAlias = dict[str, dict[str, Any]]
 
 
 class InstrumentedStep:
-    """One model's step under one plan. A backend calls `begin`, `run`, `conclude` and `pack`
-    inside its compiled function, and `unpack` on what comes out."""
+    """One model's step under one plan.
+
+    Inside its compiled function, a backend calls `begin`, `call_train_step`, `split_logs`,
+    `conclude` and `pack`, in that order. It then calls `unpack` on what comes out.
+
+    Args:
+        ops: The backend's tensor operations.
+        model: The model whose `train_step` is run.
+        plan: What to do besides measuring norms.
+        optimizer_names: Names to share with the model's steps under other plans.
+        enclose: Given a run's settings, makes a context in which `train_step` is called.
+    """
 
     def __init__(
         self,
@@ -43,13 +53,14 @@ class InstrumentedStep:
         optimizer_names: OptimizerNames | None = None,
         enclose: Callable[[Tensor], contextlib.AbstractContextManager] = contextlib.nullcontext,
     ) -> None:
-        """`enclose` makes a context for `train_step` from the run's settings."""
         self.ops, self.model, self.plan = ops, model, plan
         self.optimizer_names = optimizer_names or OptimizerNames()
         self._enclose = enclose
-        self._sites: dict[tuple, Site] = {}
+        # Cached for this step only, since the user may define more optimizer classes later.
+        self._overriders = functools.cache(patches.overriders)
+        self._sources: dict[tuple, GradientSource] = {}
         self._formats: dict[str, RowFormat] = {}
-        self._keys: dict[tuple, str] = {}
+        self._format_keys: dict[tuple, str] = {}
 
     @functools.cached_property
     def is_custom(self) -> bool:
@@ -59,34 +70,49 @@ class InstrumentedStep:
     def is_compiled(self) -> bool:
         return bool(self.model.jit_compile and not self.model.run_eagerly)
 
-    def always_written(self, state: ModelState) -> list[keras.Variable]:
-        """What every step writes, and what is taken back after a withheld one."""
+    def always_saved(self, state: ModelState) -> list[keras.Variable]:
+        """The variables that every step writes, if a skipped step must restore them."""
         seeds = state.seeds if self.plan.rewinds_seeds else []
-        return [*state.forward, *state.metrics, *seeds] if self.plan.takes_back else []
+        return [*state.forward, *state.metrics, *seeds] if self.plan.rollback_rules else []
 
-    def begin(self, settings: Tensor) -> Examination:
-        return Examination(self.ops, self.plan, self.optimizer_names, self._sites, settings)
+    def begin(self, settings: Tensor) -> StepRun:
+        return StepRun(self.ops, self.plan, self.optimizer_names, self._sources, settings)
 
-    def run(
-        self, exam: Examination, batch: Batch, train_step: Callable, applies: Mapping[str, Callable]
+    def call_train_step(
+        self,
+        run: StepRun,
+        batch: Batch,
+        train_step: Callable[[Batch], Any],
+        apply: Callable[[ApplyCall], Any],
+        handlers: Handlers,
     ) -> Any:
-        """Runs one replica's `train_step`. `applies` has a handler for each optimizer method."""
-        exam.notes.append(notes := LossNotes(self.ops))
-        exam.rows.append(self._count_rows(batch))
-        handlers = notes.handlers(self.is_custom) | self._optimizer_handlers(exam, notes, applies)
-        with patches.intercept(handlers), self._enclose(exam.settings):
-            return train_step()
+        """Calls one replica's `train_step`, and returns its result.
 
-    def read_call(self, *args: Any, **kwargs: Any) -> optimizers.ApplyCall:
-        """Reads an intercepted `apply`, and builds its optimizer, which cannot be done later
-        inside a `cond`."""
-        call = optimizers.read_apply(*args, **kwargs)
-        if not (call.is_void() or self.plan.is_dry):
-            optimizers.build(call.optimizer, call.variables)
-        return call
+        `apply` takes the place of each optimizer's `apply`. `handlers` are further methods to
+        intercept. While one of all these is running, the others are not intercepted: a wrapper
+        such as `LossScaleOptimizer` calls further optimizers, and an optimizer writes weights.
+        """
+        run.loss_trackers.append(losses := LossTracker(self.ops))
+        run.rows.append(self._count_rows(batch))
 
-    def take_returned(self, logs: Any) -> tuple[Any, list[Tensor] | None]:
-        """Takes `"gradients"` out of a step's logs."""
+        def on_apply(*args: Any, **kwargs: Any) -> Any:
+            call = optimizers.read_apply(*args, **kwargs)
+            return call.make(call.gradients) if call.is_void() else apply(call)
+
+        def on_scale_loss(original: Callable, optimizer: keras.Optimizer, loss: Tensor) -> Tensor:
+            losses.note_objective(loss, about_to_scale=True)
+            if self.plan.is_dry and optimizers.is_dynamic_scaler(optimizer):
+                return keras.ops.multiply(loss, run.loss_scale(optimizer))
+            return original(optimizer, loss)
+
+        for name, handler in ("apply", on_apply), ("scale_loss", on_scale_loss):
+            handlers = handlers | dict.fromkeys(self._overriders(keras.Optimizer, name), handler)
+        handlers = losses.handlers(self.is_custom) | patches.outermost_only(handlers)
+        with patches.intercept(handlers), self._enclose(run.settings):
+            return train_step(batch)
+
+    def split_logs(self, logs: Any) -> tuple[Any, list[Tensor] | None]:
+        """A step's logs without their `"gradients"`, and those gradients if there are any."""
         if not isinstance(logs, dict) or "gradients" not in logs:
             return logs, None
         logs = dict(logs)
@@ -102,39 +128,38 @@ class InstrumentedStep:
         check_gradients(gradients, weights, rule)
         return logs, list(gradients)
 
-    def conclude(
-        self, exam: Examination, logs: Sequence[Any], returned: list[Tensor] | None, late: bool
-    ) -> Flag:
-        """Whether to take the step back, from each replica's logs. `late` says that a loss or
-        a write may have come after the last `apply`."""
+    def conclude(self, run: StepRun, logs: Sequence[Any], returned: list[Tensor] | None) -> Flag:
+        """Whether to roll the step back, given each replica's logs and the returned gradients."""
         losses: list[Tensor] | None = None
-        if late:
+        # In these steps a loss or a write to the state may come after the last `apply`.
+        if self.is_custom or self.ops.is_stateless:
             losses = []
-            for notes, entry in zip(exam.notes, logs, strict=True):
-                notes.note_logged_losses(entry)
-                losses.append(notes.own_loss(entry if self.is_custom else None))
+            for tracker, replica_logs in zip(run.loss_trackers, logs, strict=True):
+                tracker.note_logged_losses(replica_logs)
+                losses.append(tracker.batch_loss(replica_logs if self.is_custom else None))
         if returned is not None:
-            if any(site.accumulated for site in exam.sites):
+            if any(source.accumulated for source in run.sources):
                 raise RuntimeError(
                     "`train_step` returns one batch's `gradients`, but its optimizer applies the "
                     "mean of several. Remove the key, and the applied mean is reported."
                 )
-            exam.examine(None, returned, self.model.trainable_weights, losses, returned=True)
+            run.examine(None, returned, self.model.trainable_weights, losses, is_returned=True)
             losses = None
-        if not exam.sites and self.ops.is_tracing() and self.model.trainable_weights:
+        if not run.sources and self.ops.is_tracing() and self.model.trainable_weights:
             raise RuntimeError(NO_GRADIENTS)
-        return exam.conclude(losses)
+        return run.conclude(losses)
 
-    def pack(self, exam: Examination, logs: Any) -> Packed:
-        state, has_loss, row, gradients = exam.outputs()
-        identity = (*(site.identity for site in exam.sites), *(v.path for v in state), has_loss)
-        key = self._keys.setdefault(identity, f"format_{len(self._keys)}")
+    def pack(self, run: StepRun, logs: Any) -> Packed:
+        state, has_loss, row, gradients = run.outputs()
+        identity = (*(s.identity for s in run.sources), *(v.path for v in state), has_loss)
+        key = self._format_keys.setdefault(identity, f"format_{len(self._format_keys)}")
         if key not in self._formats:
-            fixed = self.model, self.plan.takes_back, self.optimizer_names
-            self._formats[key] = RowFormat(*fixed, exam.sites, state, has_loss)
+            fixed = self.model, self.plan.rollback_rules, self.optimizer_names
+            self._formats[key] = RowFormat(*fixed, run.sources, state, has_loss)
         return {key: {"logs": logs, "row": row, "gradients": gradients}}
 
-    def parts(self, packed: Packed) -> dict[str, Any]:
+    def contents(self, packed: Packed) -> dict[str, Any]:
+        """The "logs", "row" and "gradients" that were packed."""
         key = next(iter(packed), None) if isinstance(packed, dict) else None
         if key is None or key not in self._formats:
             raise RuntimeError(
@@ -146,72 +171,42 @@ class InstrumentedStep:
     def unpack(
         self, packed: Packed, keeps_gradients: bool = True, unrestored: Sequence[str] = ()
     ) -> StepOutputs:
-        parts = self.parts(packed)
-        row, gradients = self.ops.to_numpy(parts["row"]).tolist(), parts["gradients"]
-        row_format = self._formats[next(iter(packed))]
-        outputs = row_format.read(row, gradients if keeps_gradients else (), unrestored)
-        outputs.logs = parts["logs"]
+        """Moves the row to the host and reads it. The gradients stay on the device."""
+        contents = self.contents(packed)
+        row = self.ops.to_numpy(contents["row"]).tolist()
+        gradients = contents["gradients"] if keeps_gradients else ()
+        outputs = self._formats[next(iter(packed))].read(row, gradients, unrestored)
+        outputs.logs = contents["logs"]
         return outputs
 
     def unpack_rows(self, last: Packed, rows: Iterable[list[float]]) -> list[StepOutputs]:
-        """The batches of a compiled loop, which ends at a withheld one. Only the last has logs."""
+        """Reads the rows of a compiled loop, which ends at a skipped batch. Only the last batch
+        has logs."""
         outputs = []
         for row in rows:
             outputs.append(self._formats[next(iter(last))].read(row, ()))
             if outputs[-1].result.withheld:
                 break
-        outputs[-1].logs = self.parts(last)["logs"]
+        outputs[-1].logs = self.contents(last)["logs"]
         return outputs
 
+    def without_gradients(self, packed: Packed) -> Packed:
+        return {key: {"logs": value["logs"], "row": value["row"]} for key, value in packed.items()}
+
     def _count_rows(self, batch: Batch) -> Tensor:
-        plain = isinstance(batch, list | tuple) and hasattr(batch[0], "shape")
-        for leaf in batch if plain else keras.tree.flatten(batch):
+        """The first dimension of the batch's first tensor that has one."""
+        is_flat = isinstance(batch, list | tuple) and hasattr(batch[0], "shape")
+        for leaf in batch if is_flat else keras.tree.flatten(batch):
             shape = getattr(leaf, "shape", ())
             if getattr(shape, "rank", 0) is None or len(shape):
                 return self.ops.count_rows(leaf)
         return 1
 
-    @functools.cached_property
-    def _optimizer_patches(self) -> dict[str, list[patches.Patch]]:
-        names = ("apply", "stateless_apply", "scale_loss")
-        return {name: patches.overriders(keras.Optimizer, name) for name in names}
-
-    def _optimizer_handlers(
-        self, exam: Examination, notes: LossNotes, applies: Mapping[str, Callable[..., Any]]
-    ) -> dict[patches.Patch, Callable]:
-        inside = False
-
-        def outermost(handler: Callable, original: Callable, *args: Any, **kwargs: Any) -> Any:
-            nonlocal inside
-            # Wrappers such as `LossScaleOptimizer` call further optimizers.
-            if inside:
-                return original(*args, **kwargs)
-            inside = True
-            try:
-                return handler(original, *args, **kwargs)
-            finally:
-                inside = False
-
-        def scale_loss(original: Callable, optimizer: keras.Optimizer, loss: Tensor) -> Tensor:
-            notes.note_objective(loss, about_to_scale=True)
-            if self.plan.is_dry and optimizers.is_dynamic_scaler(optimizer):
-                return keras.ops.multiply(loss, exam.loss_scale(optimizer))
-            return original(optimizer, loss)
-
-        return {
-            patch: functools.partial(outermost, handler)
-            for name, handler in {**applies, "scale_loss": scale_loss}.items()
-            for patch in self._optimizer_patches[name]
-        }
-
-
-def without_gradients(packed: Packed) -> Packed:
-    return {key: {"logs": parts["logs"], "row": parts["row"]} for key, parts in packed.items()}
-
 
 def check_gradients(
     gradients: Sequence[Tensor], variables: Sequence[keras.Variable], rule: str
 ) -> None:
+    """Raises an error that begins with `rule`, unless the gradients fit the variables."""
     if all(gradient is None for gradient in gradients):
         raise ValueError(f"{rule} Received: only `None` as gradients")
     for gradient, variable in zip(gradients, variables, strict=True):

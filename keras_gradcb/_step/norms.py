@@ -1,4 +1,4 @@
-"""L2 norms that neither underflow nor overflow, at the price of one read on an ordinary step."""
+"""L2 norms that neither underflow nor overflow, and read the gradients once on an ordinary step."""
 
 import math
 from types import ModuleType
@@ -12,12 +12,13 @@ from keras_gradcb._step.records import Tensor
 _SMALLEST_EXACT_SUM = 1e-24
 # Brings any float32 whose square is out of range back into it, without rounding.
 _SHIFT = 2.0**80
+_LARGEST_FLOAT32 = 3.4e38
 
 
 def norms_from_squares(ops: Ops, gradients: list[Tensor], squares: Tensor) -> Tensor:
-    """Takes the roots, and reads the gradients again if a sum was out of range.
+    """Takes the square roots, and reads the gradients again if a sum was out of range.
 
-    An accelerator always reads them again, which takes it less time than to wait for the host.
+    An accelerator always reads them again, which is quicker than waiting for the host.
     """
     xp = ops.xp
     tiny, huge = squares < _SMALLEST_EXACT_SUM, xp.isinf(squares)
@@ -29,7 +30,7 @@ def norms_from_squares(ops: Ops, gradients: list[Tensor], squares: Tensor) -> Te
         # XLA turns a constant zero's (0 * shift)² into 0 * shift², which is NaN.
         norms = xp.where(tiny & xp.isnan(sums), squares, xp.sqrt(sums) / factors)
         # A finite gradient must never read as infinite, even if its norm is beyond float32.
-        return xp.where(xp.isinf(norms) & xp.isfinite(sums), one * 3.4e38, norms)
+        return xp.where(xp.isinf(norms) & xp.isfinite(sums), one * _LARGEST_FLOAT32, norms)
 
     if ops.cond_blocks():
         return rescaled()
@@ -37,7 +38,7 @@ def norms_from_squares(ops: Ops, gradients: list[Tensor], squares: Tensor) -> Te
 
 
 def l2_norm(values: Tensor, xp: ModuleType) -> Tensor:
-    """Of a small vector. Dividing by the largest element keeps the squares in range."""
+    """The norm of a small vector. Dividing by the largest element keeps the squares in range."""
     largest = xp.max(xp.abs(values))
     unit = xp.where((largest > 0) & xp.isfinite(largest), largest, xp.ones_like(largest))
     return unit * xp.sqrt(xp.sum(xp.abs(values / unit) ** 2))
@@ -45,7 +46,7 @@ def l2_norm(values: Tensor, xp: ModuleType) -> Tensor:
 
 @np.errstate(all="ignore")
 def array_norm(array: np.ndarray) -> float:
-    """Of an array of any size, which is read once if its squares are in range."""
+    """The norm of an array of any size, which is read once if its squares are in range."""
     flat = array.ravel(order="K")
     square = float(np.vdot(flat, flat).real)
     if _SMALLEST_EXACT_SUM < square < math.inf or not flat.size:

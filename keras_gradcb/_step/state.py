@@ -1,4 +1,4 @@
-"""Everything in a model that a train step can change. The guard and the dry run put it back."""
+"""Everything in a model that a train step can change. A skipped step and a dry run restore it."""
 
 import functools
 from collections.abc import Iterable
@@ -6,8 +6,7 @@ from collections.abc import Iterable
 import keras
 
 from keras_gradcb._keras import internals, optimizers, private
-from keras_gradcb._step.ops import Ops
-from keras_gradcb._step.records import Foreign
+from keras_gradcb._step.ops import NativeState, Ops
 
 
 class ModelState:
@@ -30,10 +29,11 @@ class ModelState:
                 found += keras.tree.flatten(layer.states)
             if isinstance(layer, keras.layers.SpectralNormalization) and layer.built:
                 found.append(layer.kernel)
-        return _distinct([*found, *self._foreign_in("forward")])
+        return _distinct([*found, *self._native_in("forward")])
 
     @functools.cached_property
     def metrics(self) -> list[keras.Variable]:
+        """The variables of all metrics."""
         # A model's `metrics` leaves out those of inner models, and an override may list only some.
         metrics = [*self._model.metrics]
         for layer in self.layers:
@@ -44,16 +44,17 @@ class ModelState:
 
     @functools.cached_property
     def seeds(self) -> list[keras.Variable]:
+        """The states of the random generators."""
         generators = [g for layer in self.layers for g in private(layer, "_seed_generators")]
         generators.append(internals.global_seed_generator())
         states = [generator.state for generator in generators if generator is not None]
-        return _distinct([*states, *self._foreign_in("seeds")])
+        return _distinct([*states, *self._native_in("seeds")])
 
     @functools.cached_property
     def weights(self) -> list[keras.Variable]:
-        """The rest, trainable or frozen. Few steps write these other than through an optimizer,
-        so they are copied only when one does."""
-        found = self._foreign_in("weights")
+        """All other weights, trainable or frozen. Few steps write these except through an
+        optimizer, so they are copied only when a step does."""
+        found = self._native_in("weights")
         for layer in self.layers:
             found += internals.declared_variables(layer)
         forward = set(map(id, self.forward))
@@ -61,7 +62,7 @@ class ModelState:
 
     @functools.cached_property
     def optimizer_variables(self) -> list[keras.Variable]:
-        """Saved only when a step writes one itself, such as a learning rate."""
+        """These are copied only when a step writes one itself, such as a learning rate."""
         return _distinct(v for o in optimizers.optimizers_of(self._model) for v in o.variables)
 
     @property
@@ -69,11 +70,11 @@ class ModelState:
         return [*self.forward, *self.metrics, *self.seeds, *self.weights, *self.optimizer_variables]
 
     @functools.cached_property
-    def _foreign(self) -> list[Foreign]:
-        return [item for layer in self.layers for item in self._ops.foreign_state(layer)]
+    def _native(self) -> list[NativeState]:
+        return [item for layer in self.layers for item in self._ops.native_state(layer)]
 
-    def _foreign_in(self, role: str) -> list[keras.Variable]:
-        return [item for item in self._foreign if item.role == role]
+    def _native_in(self, role: str) -> list[keras.Variable]:
+        return [item for item in self._native if item.role == role]
 
 
 def start_averages(ops: Ops, model: keras.Model) -> None:

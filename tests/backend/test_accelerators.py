@@ -53,7 +53,7 @@ def spy(monkeypatch, method):
     return seen
 
 
-def usual_callbacks(log_dir, **logging):
+def typical_callbacks(log_dir, **logging):
     board = gradcb.GradientTensorBoard(log_dir, **logging)
     return board, gradcb.GradientNaNCheck("skip"), gradcb.GradientNormStopping(1e-9)
 
@@ -76,9 +76,9 @@ def test_a_step_is_one_small_read_and_its_histograms_one_more(group, monkeypatch
             calls.append([int(np.prod(t.shape)) for t in read if not isinstance(t, np.ndarray)])
 
     model, calls = dense_model(middle=[keras.layers.Dense(20_000)], steps_per_execution=group), []
-    fit(model, *data(1), *usual_callbacks(tmp_path / "warm"))
+    fit(model, *data(1), *typical_callbacks(tmp_path / "warm"))
     read = spy(monkeypatch, "to_numpy")
-    fit(model, *data(12), *usual_callbacks(tmp_path, histogram_steps=9), Reads())
+    fit(model, *data(12), *typical_callbacks(tmp_path, histogram_steps=9), Reads())
     histograms = calls.pop(7 // group)
     assert read_log(tmp_path)["weight_histogram/dense/kernel"][9][:, 2].sum() == 80_000
     assert [size > 20 * group for size in histograms].count(True) == 1 and histograms[-1] < 1200
@@ -88,9 +88,9 @@ def test_a_step_is_one_small_read_and_its_histograms_one_more(group, monkeypatch
 
 
 def test_the_log_is_the_hosts(tmp_path, monkeypatch):
-    fit(dense_model(), *data(), *usual_callbacks(tmp_path / "device", histogram_steps=1))
+    fit(dense_model(), *data(), *typical_callbacks(tmp_path / "device", histogram_steps=1))
     monkeypatch.setattr(type(backend()), "on_host", lambda *_: True)
-    fit(dense_model(), *data(), *usual_callbacks(tmp_path / "host", histogram_steps=1))
+    fit(dense_model(), *data(), *typical_callbacks(tmp_path / "host", histogram_steps=1))
     device, host = read_log(tmp_path / "device"), read_log(tmp_path / "host")
     assert {tag: list(steps) for tag, steps in device.items()} == {t: list(host[t]) for t in host}
     for tag in (tag for tag in host if tag.endswith(("kernel", "bias"))):
@@ -118,9 +118,9 @@ def test_histograms_compile_two_programs_for_a_shape(tmp_path, caplog):
 
 
 @traced
-def test_only_the_cond_that_withholds_is_left(tmp_path):
+def test_only_the_cond_that_skips_is_left(tmp_path):
     model = stateful_model()
-    fit(model, *data(), *usual_callbacks(tmp_path))
+    fit(model, *data(), *typical_callbacks(tmp_path))
     if BACKEND == "tensorflow":
         kinds = [node.op for node in graph_nodes(model)]
         assert sum(kind.endswith(("If", "While")) for kind in kinds) == 1
@@ -196,7 +196,7 @@ def test_no_op_is_used_that_an_apple_gpu_refuses(tmp_path):
     model, (x, y), seen = dense_model(), data(), set()
     with Watches():
         clip = gradcb.GradientAutoClip(warmup=1)
-        fit(model, x, y, *usual_callbacks(tmp_path, histogram_steps=1), clip)
+        fit(model, x, y, *typical_callbacks(tmp_path, histogram_steps=1), clip)
         gradcb.survey_gradients(model, x, y, verbose=0)
         gradcb.diagnose(model, x, y, trial_steps=2)
     assert {dtype for name, dtype in seen if name == "index_add_"} == {torch.int32}

@@ -89,8 +89,8 @@ def test_a_recovery_and_its_backup(distributed, tmp_path):
     assert_same(timeline.states[8][:4], values(twin.weights), 1e-5)
 
 
-@pytest.mark.parametrize("guard", [False, True])
-def test_norm_of_the_whole_gradient(distributed, guard, tmp_path):
+@pytest.mark.parametrize("nan_check", [False, True])
+def test_norm_of_the_whole_gradient(distributed, nan_check, tmp_path):
     x, y = data()
     with distributed():
         model, twin = dense_model(), dense_model()
@@ -98,7 +98,7 @@ def test_norm_of_the_whole_gradient(distributed, guard, tmp_path):
             gradcb.GradientTensorBoard(tmp_path),
             gradcb.GradientNormStopping(1e-9, check="epoch"),
         ]
-        recorder = record(model, x, y, *callbacks, *[gradcb.GradientNaNCheck()] * guard)
+        recorder = record(model, x, y, *callbacks, *[gradcb.GradientNaNCheck()] * nan_check)
         fit(twin, x, y)
     assert_reports(recorder.reports, sgd_gradients(dense_model(), x, y))
     assert_same(state(model), state(twin), 1e-6 if BACKEND == "jax" else 0)

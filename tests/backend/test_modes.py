@@ -1,4 +1,4 @@
-"""Each way of training, against the closed form, with the guard off and on, and with a NaN."""
+"""Each way of training, against the closed form, with the NaN check off and on, and a NaN."""
 
 import keras
 import numpy as np
@@ -55,7 +55,7 @@ def multi(**arguments):
 
 
 def check_mode(
-    build, accumulate=1, batches=6, epochs=1, bad=3, guards=(False, True), tolerance=1e-4
+    build, accumulate=1, batches=6, epochs=1, bad=3, nan_checks=(False, True), tolerance=1e-4
 ):
     """`build()` trains with the closed form's gradients, as without us, and drops a bad batch."""
     x, y = data(batches)
@@ -69,7 +69,7 @@ def check_mode(
         [np.mean(g, axis=0) for g in zip(*per_batch[i : i + accumulate], strict=True)]
         for i in range(0, len(per_batch) - accumulate + 1, accumulate)
     ]
-    if False in guards:
+    if False in nan_checks:
         model, recorder = build(), Recorder(gradient_freq=4)
         fit(model, x, y, recorder, epochs=epochs)
         assert_reports(recorder.reports, expected, tolerance)
@@ -94,7 +94,7 @@ def builder(optimizer, **fixed):
 def test_every_built_in_optimizer(name):
     if name == "Muon" and OLDEST_KERAS:
         pytest.skip("this Keras has no working Muon")
-    check_mode(builder(getattr(optimizers, name)), batches=3, bad=1, guards=[True])
+    check_mode(builder(getattr(optimizers, name)), batches=3, bad=1, nan_checks=[True])
 
 
 @pytest.mark.parametrize(
@@ -235,13 +235,13 @@ def test_precisions(policy, tolerance):
 
 
 @in_each_mode
-@pytest.mark.parametrize("guard", [False, True])
-def test_an_overflow_that_the_scaler_answers(guard, mode, tmp_path):
+@pytest.mark.parametrize("nan_check", [False, True])
+def test_an_overflow_that_the_loss_scaler_handles(nan_check, mode, tmp_path):
     keras.config.set_dtype_policy("mixed_float16")
     x, y = data(6)
     model, twin = dense_model(**mode), dense_model(**mode)
     stopping = gradcb.GradientNormStopping(1e-6)
-    checks = [gradcb.GradientNaNCheck()] * guard
+    checks = [gradcb.GradientNaNCheck()] * nan_check
     recorder = record(model, x, y + 5, stopping, gradcb.GradientTensorBoard(tmp_path), *checks)
     changes = sgd_gradients(twin, x, y + 5)
     applied = [global_norm(change) > 0 for change in changes]

@@ -1,4 +1,4 @@
-"""What the other callbacks are told about batches that were taken back."""
+"""What the other callbacks are told about batches that were skipped."""
 
 import keras
 import numpy as np

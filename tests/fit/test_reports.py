@@ -87,8 +87,8 @@ def test_norm_of_a_long_tensor_is_exact():
 
 
 @in_each_mode
-@pytest.mark.parametrize("guard", [False, True])
-def test_watching_changes_nothing(mode, guard, tmp_path):
+@pytest.mark.parametrize("nan_check", [False, True])
+def test_watching_changes_nothing(mode, nan_check, tmp_path):
     def train(*callbacks):
         middle = [layers.BatchNormalization(), layers.Dropout(0.3, seed=1)]
         model = dense_model(keras.optimizers.Adam(0.01), middle, metrics=["mae"], **mode)
@@ -96,10 +96,10 @@ def test_watching_changes_nothing(mode, guard, tmp_path):
         return state(model), history
 
     watching = [gradcb.GradientTensorBoard(tmp_path), gradcb.GradientHistory(), Recorder(1)]
-    watching += [gradcb.GradientNormStopping(1e-9), *[gradcb.GradientNaNCheck()] * guard]
+    watching += [gradcb.GradientNormStopping(1e-9), *[gradcb.GradientNaNCheck()] * nan_check]
     (ours, our_history), (plain, history) = train(*watching), train()
     fused_by_xla = mode.get("jit_compile") or (BACKEND == "jax" and not mode)
-    tolerance = 1e-6 if guard and fused_by_xla else 0.0
+    tolerance = 1e-6 if nan_check and fused_by_xla else 0.0
     assert_same(ours, plain, tolerance)
     assert set(our_history) == {*history, "gradient_norm"}
     assert_same([our_history[key] for key in history], list(history.values()), tolerance)

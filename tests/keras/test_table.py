@@ -55,9 +55,9 @@ def use_everything():
     gradcb.diagnose(model, x, y)
     gradcb.loss_gradients(model, x, y)
     if BACKEND == "torch":
-        from keras_gradcb._backend.torch import alone
+        from keras_gradcb._backend.torch import dry_run
 
-        with patches.intercept(alone._handlers()):
+        with patches.intercept(dry_run._simulations()):
             pass
     return model, custom, custom.optimizer
 

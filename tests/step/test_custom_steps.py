@@ -64,13 +64,13 @@ def check(build):
     weights, twin = Weights(), dense_model()
     fit(twin, x, y, weights)
     losses = [numpy_gradients(weights.seen[i], *batch_of(i, x, y))[0] for i in range(4)]
-    for guard in [[], [gradcb.GradientNaNCheck("skip")]]:
+    for checks in [[], [gradcb.GradientNaNCheck("skip")]]:
         model = build()
-        inputs = [np.insert(a, [4] * BATCH * len(guard), np.nan, axis=0) for a in (x, y)]
+        inputs = [np.insert(a, [4] * BATCH * len(checks), np.nan, axis=0) for a in (x, y)]
         recorder = Recorder(gradient_freq=2)
-        history = fit(model, *inputs, recorder, *guard)
+        history = fit(model, *inputs, recorder, *checks)
         applied = [report for report in recorder.reports if report.applied]
-        assert len(recorder.reports) == 4 + len(guard)
+        assert len(recorder.reports) == 4 + len(checks)
         assert_reports(applied, weights.changes(0.1))
         np.testing.assert_allclose([report.loss for report in applied], losses, rtol=1e-4)
         assert_same(values(model.weights), values(twin.weights), 1e-6)
@@ -142,8 +142,8 @@ def test_two_optimizers_make_one_step(mode):
     x, y = data()
     y = np.hstack([y, -y])
     expected = sgd_gradients(dense_model(cls=TwoPlayers, **mode), x, y)
-    for guard in [], [gradcb.GradientNaNCheck()]:
-        reports = record(dense_model(cls=TwoPlayers, **mode), x, y, *guard).reports
+    for checks in [], [gradcb.GradientNaNCheck()]:
+        reports = record(dense_model(cls=TwoPlayers, **mode), x, y, *checks).reports
         assert_reports(reports, expected)
         shares = {
             "player": global_norm(expected[-1][:2]),
@@ -155,7 +155,7 @@ def test_two_optimizers_make_one_step(mode):
 
 @in_each_mode
 @pytest.mark.parametrize("bad_player", [0, 1])
-def test_an_earlier_finite_update_stands(bad_player, mode):
+def test_an_earlier_finite_update_stays_applied(bad_player, mode):
     x, y = data(1)
     y = np.hstack([y, -y])
     y[0, bad_player] = np.nan
@@ -165,7 +165,8 @@ def test_an_earlier_finite_update_stands(bad_player, mode):
         fit(model, x, y, gradcb.GradientNaNCheck())
     moved = [(a != b).any() for a, b in zip(before, values(model.trainable_weights), strict=True)]
     assert moved == [bad_player == 1] * 2 + [False] * 2
-    assert ("'player' made earlier in the step stands" in str(caught.value)) == (bad_player == 1)
+    is_admitted = "'player' made earlier in the step was applied" in str(caught.value)
+    assert is_admitted == (bad_player == 1)
 
 
 class Conditional(Custom):
@@ -230,7 +231,7 @@ def test_apply_under_the_users_own_traced_function(mode):
 
     models = []
     check(build)
-    # The guard must not stay behind in the user's function.
+    # The NaN check must not stay behind in the user's function.
     models[-1].make_train_function(force=True)
     fit(models[-1], poisoned(data(1)[0], 0), data(1)[1])
     assert np.isnan(values(models[-1].weights)[0]).any()

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Step .* is skipped")
 
 
 def check(build, x, y, names=None, **arguments):
-    """Against the SGD twin: without the guard, and with it and a NaN in one more batch."""
+    """Against the SGD twin: without the NaN check, and with it and a NaN in one more batch."""
 
     def compiled():
         keras.utils.set_random_seed(0)

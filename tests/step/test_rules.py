@@ -98,7 +98,7 @@ def test_a_norm_over_the_limit_reaches_nothing(mode):
     assert_same(values(withheld.data[:1]), batch_of(1, x))
 
 
-def test_a_limit_withholds_nan_but_leaves_an_overflow_to_the_loss_scaler():
+def test_a_limit_skips_nan_but_leaves_an_overflow_to_the_loss_scaler():
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0), initial_scale=2.0)
     model, x, y = scripted([3e38, np.nan, 2.0], optimizer)
     limit = Asks(max_norm=5)

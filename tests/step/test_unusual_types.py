@@ -35,7 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Step .* is skipped")
         (lambda: SGD(global_clipnorm=1.0), [200, 200, 200, 200], True),
     ],
 )
-def test_a_float16_step_is_withheld_just_if_it_would_overflow(make, gradient, is_bad):
+def test_a_float16_step_is_skipped_only_if_it_would_overflow(make, gradient, is_bad):
     def train(*callbacks):
         model = keras.Sequential([keras.Input((4,)), Linear(dtype="float16", name="w")], name="m")
         model.compile(make(), mean_output)

@@ -21,6 +21,8 @@ _LONG_ROW = 512
 
 
 class _RefHolder(Holder):
+    """A mutable reference, made in the outer trace, carries the value out of a `cond` or loop."""
+
     def __init__(self, trace: Any, like: Tensor) -> None:
         with _core.set_current_trace(trace):
             self._ref = jax.new_ref(jnp.zeros(like.shape, like.dtype))
@@ -78,7 +80,7 @@ class JaxOps(Ops):
         start = squares, factors != 1
         return jax.lax.while_loop(lambda carry: carry[1].any(), one_pass, start)[0]
 
-    def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def finite_markers(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [jnp.where(jnp.isfinite(tensor).all(), 0.0, jnp.nan) for tensor in tensors]
 
     def join(self, parts: Sequence[Any]) -> Tensor:
@@ -142,6 +144,7 @@ class JaxOps(Ops):
 
 
 def sync_method(model: keras.Model) -> Callable[[], None]:
+    """The method that copies a fit's state into the variables. Its name depends on the version."""
     return private(model, "state_sync", None) or private(model, "jax_state_sync")
 
 

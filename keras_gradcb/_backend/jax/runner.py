@@ -13,11 +13,9 @@ from keras_gradcb._backend.jax.ops import sync_method
 from keras_gradcb._backend.jax.step import compiled_body, read_state, state_variables
 from keras_gradcb._backend.lookahead import Lookahead
 from keras_gradcb._backend.protocol import Execution, Runner, Settings
-from keras_gradcb._keras import imported, internals, private
-from keras_gradcb._keras.table import moved
+from keras_gradcb._keras import imported, internals, moved, private
 from keras_gradcb._step import Batch, InstrumentedStep, Packed, StepOutputs, Tensor
-from keras_gradcb._step.instrumented import without_gradients
-from keras_gradcb._step.row import STEP_BAD
+from keras_gradcb._step.row import STEP_SKIPPED
 
 _STATE_KEYS = [f"{key}_variables" for key in ("trainable", "non_trainable", "optimizer", "metrics")]
 
@@ -39,22 +37,24 @@ class JaxRunner(Runner):
     def run(self, execution: Any, batch: Batch, settings: Settings, keeps: bool) -> StepOutputs:
         return self.step.unpack(execution.call(self.compiled, batch, settings), keeps)
 
-    def run_fused(self, execution: Any, limit: int) -> tuple[list[StepOutputs], Batch]:
+    def run_fused(self, execution: Any, limit: int) -> list[StepOutputs]:
         start = execution.position
         stop = min(start + limit, _stack_size(execution.stack))
         if start == stop:
-            return [], None
+            return []
         last, rows = execution.call(self._loop, execution.stack, start, stop)
         outputs = self.step.unpack_rows(last, self.step.ops.to_numpy(rows)[start:stop].tolist())
         execution.position += len(outputs)
-        return outputs, execution.latest_batch() if outputs[-1].result.withheld else None
+        if withheld := outputs[-1].result.withheld:
+            withheld.data = execution.latest_batch()
+        return outputs
 
-    def like(self, batch: Batch, whole: Batch) -> Batch:
+    def distribute_like(self, batch: Batch, merged: Batch) -> Batch:
         def place(old: Tensor, new: Tensor) -> Tensor:
             is_spread = isinstance(old, jax.Array) and len(old.devices()) > 1
             return jax.device_put(new, old.sharding) if is_spread else new
 
-        return keras.tree.map_structure(place, batch, whole)
+        return keras.tree.map_structure(place, batch, merged)
 
     @functools.cached_property
     def places(self) -> dict[int, tuple[int, int]]:
@@ -71,18 +71,18 @@ class JaxRunner(Runner):
         return state, outputs
 
     def _run_fused(self, state: Any, stack: Any, start: Tensor, stop: Tensor) -> tuple:
-        """Keras' own loop shows only its last step, and cannot leave at a bad one."""
+        """Keras' own loop shows only its last step, and cannot stop at a skipped one."""
 
         def run(state: Any, index: Tensor) -> tuple[Packed, Any]:
             state, packed = self._run(state, jax.tree.map(lambda x: x[index], stack))
-            return without_gradients(packed), state
+            return self.step.without_gradients(packed), state
 
         def row_of(packed: Packed) -> Tensor:
-            return self.step.parts(packed)["row"]
+            return self.step.contents(packed)["row"]
 
         def more(carry: tuple) -> Tensor:
             index, outputs, _, _ = carry
-            return (index < stop) & (row_of(outputs)[STEP_BAD] == 0)
+            return (index < stop) & (row_of(outputs)[STEP_SKIPPED] == 0)
 
         def body(carry: tuple) -> tuple:
             index, _, rows, state = carry
@@ -105,6 +105,9 @@ def _stacks_batches() -> bool:
 
 
 class JaxExecution(Execution):
+    """Holds the state between batches. `stack` is a group of batches stacked along a first axis,
+    or `None` if Keras hands them over one by one."""
+
     def __init__(self, runner: JaxRunner, state: Any, iterator: Iterator[Any]) -> None:
         super().__init__(iterator)
         self.stack, self.position = None, 0
@@ -137,9 +140,9 @@ class JaxExecution(Execution):
 
     def next_batch(self) -> Batch:
         if self.stack is None:
-            return next(self.batches)
+            return super().next_batch()
         if self.position == _stack_size(self.stack):
-            raise StopIteration
+            return None
         self.position += 1
         return self.latest_batch()
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import keras
 
 from keras_gradcb._backend.jax.ops import OPS
-from keras_gradcb._keras import optimizers
+from keras_gradcb._keras import ApplyCall, optimizers, patches
 from keras_gradcb._step import Flag, Holder, InstrumentedStep, ModelState, Tensor, WrittenState
 
 # JAX's cache of traces is keyed by this too, so a new value forces new traces.
@@ -34,17 +34,19 @@ def read_state(model: keras.Model) -> tuple[list[Tensor], ...]:
 
 
 @dataclasses.dataclass
-class _Update:
+class _AppliedUpdate:
     """One `apply` at the top level of the step."""
 
-    row: Holder
+    row_part: Holder
     inputs: Any
     results: Any
-    redo: Callable[[Any], Any]  # The same update, withheld if its argument is true.
+    redo: Callable[[Any], Any]  # The same update, skipped if its argument is true.
 
 
-def _left_to_optimizers(before: Any, updates: list[_Update]) -> Callable[[Tensor, Tensor], bool]:
-    """Gives a test of whether a new value is the old one, or only optimizers changed it."""
+def _only_optimizers_wrote(
+    before: Any, updates: list[_AppliedUpdate]
+) -> Callable[[Tensor, Tensor], bool]:
+    """Returns a test of whether a new value is the old one, or only optimizers changed it."""
     origins = {id(value): value for value in jax.tree.leaves(before)}
     for update in updates:
         pairs = zip(jax.tree.leaves(update.inputs), jax.tree.leaves(update.results), strict=True)
@@ -52,15 +54,18 @@ def _left_to_optimizers(before: Any, updates: list[_Update]) -> Callable[[Tensor
     return lambda old, new: origins.get(id(new)) is old
 
 
-def _standing(updates: list[_Update], kept: set[int]) -> list[Holder]:
-    """The rows of the earlier updates that a bad step leaves in the model: those whose results
-    are among the `id`s in `kept`, or went into a later update whose results are."""
+def _kept_updates(updates: list[_AppliedUpdate], kept: set[int]) -> list[Holder]:
+    """The row parts of the earlier updates that a skipped step leaves in the model.
+
+    Those are the updates whose results are among the `id`s in `kept`, or went into a later update
+    whose results are.
+    """
     holders = []
     for update in reversed(updates):
         if not kept.isdisjoint(map(id, jax.tree.leaves(update.results))):
             kept = kept | set(map(id, jax.tree.leaves(update.inputs)))
             if update is not updates[-1]:
-                holders.append(update.row)
+                holders.append(update.row_part)
     return holders
 
 
@@ -68,61 +73,62 @@ class JaxStep:
     """One run of the function that Keras compiles in place of `train_step`."""
 
     def __init__(self, step: InstrumentedStep, settings: Tensor, state: Any) -> None:
-        self._step, self._exam = step, step.begin(settings)
+        self._step, self._run = step, step.begin(settings)
         self._before = [list(group) for group in state]  # The step may write into its lists.
-        self._updates: list[_Update] = []
+        self._updates: list[_AppliedUpdate] = []
 
-    def run(self, batch: Any, train_step: Callable[[], Any]) -> tuple[Any, Any]:
-        step, exam = self._step, self._exam
-        applies = {"stateless_apply": self._stateless_apply, "apply": self._apply}
+    def run(self, batch: Any, train_step: Callable[[Any], Any]) -> tuple[Any, Any]:
+        step, run = self._step, self._run
+        methods = patches.overriders(keras.Optimizer, "stateless_apply")
+        handlers = dict.fromkeys(methods, self._stateless_apply)
         with fresh_traces() if step.is_custom else contextlib.nullcontext():
-            logs, state = step.run(exam, batch, train_step, applies)
-        logs, returned = step.take_returned(logs)
-        exam.read_state = lambda: self._written(state)
-        bad = step.conclude(exam, [logs], returned, late=True)
-        kept = self._take_back(bad, state) if step.plan.takes_back else state
-        return step.pack(exam, logs), kept
+            logs, state = step.call_train_step(run, batch, train_step, self._apply, handlers)
+        logs, returned = step.split_logs(logs)
+        run.read_state = lambda: self._written(state)
+        is_skipped = step.conclude(run, [logs], returned)
+        kept = self._roll_back(is_skipped, state) if step.plan.rollback_rules else state
+        return step.pack(run, logs), kept
 
     def _written(self, after: Any) -> WrittenState:
         """The forward state, and the weights that the step wrote itself, with both their values."""
         state = ModelState(self._step.ops, self._step.model)
         forward, weights = set(map(id, state.forward)), set(map(id, state.weights))
-        untouched = _left_to_optimizers(self._before, self._updates)
+        is_untouched = _only_optimizers_wrote(self._before, self._updates)
         groups = state_variables(self._step.model)[:2], self._before[:2], after[:2]
         return [
             (variable, [old], [new])
             for variable, old, new in zip(*(itertools.chain(*g) for g in groups), strict=True)
-            if id(variable) in forward or (id(variable) in weights and not untouched(old, new))
+            if id(variable) in forward or (id(variable) in weights and not is_untouched(old, new))
         ]
 
-    def _take_back(self, bad: Flag, after: Any) -> Any:
-        """The state to return: `after`, or if the step is bad, the state without its changes.
+    def _roll_back(self, is_skipped: Flag, after: Any) -> Any:
+        """The state to return: `after`, or if the step is skipped, the state without its changes.
 
         The loss and the new statistics are only known now. Selecting between old and new weights
-        would copy them all, so the last update is issued again with the full verdict, and the
+        would copy them all, so the last update is issued again with the final decision, and the
         compiler drops the first.
         """
         before, updates = self._before, self._updates
-        untouched = _left_to_optimizers(before, updates)
+        is_untouched = _only_optimizers_wrote(before, updates)
         leaves, structure = jax.tree.flatten(after)
         pairs = list(zip(jax.tree.leaves(before), leaves, strict=True))
-        again = {}
+        redone = {}
         if updates:
-            first, second = jax.tree.leaves(updates[-1].results), updates[-1].redo(bad)
-            again = dict(zip(map(id, first), jax.tree.leaves(second), strict=True))
-        moving_on = set()
+            first, second = jax.tree.leaves(updates[-1].results), updates[-1].redo(is_skipped)
+            redone = dict(zip(map(id, first), jax.tree.leaves(second), strict=True))
+        seed_values = set()  # Unless they are rewound, seeds move on after a skipped step too.
         if not self._step.plan.rewinds_seeds:
             model = self._step.model
             seeds = set(map(id, ModelState(self._step.ops, model).seeds))
             values = zip(model.non_trainable_variables, after[1], strict=True)
-            moving_on = {id(value) for variable, value in values if id(variable) in seeds}
-        kept = {id(new) for old, new in pairs if untouched(old, new)}
-        self._exam.revoke(bad, _standing(updates, kept))
+            seed_values = {id(value) for variable, value in values if id(variable) in seeds}
+        kept = {id(new) for old, new in pairs if is_untouched(old, new)}
+        self._run.mark_not_applied(is_skipped, _kept_updates(updates, kept))
 
         def choose(old: Tensor, new: Tensor) -> Tensor:
-            value = again.get(id(new), new)
-            is_settled = untouched(old, new) or id(new) in moving_on
-            return value if is_settled else jnp.where(bad, old, value)
+            value = redone.get(id(new), new)
+            is_settled = is_untouched(old, new) or id(new) in seed_values
+            return value if is_settled else jnp.where(is_skipped, old, value)
 
         return structure.unflatten(itertools.starmap(choose, pairs))
 
@@ -139,13 +145,10 @@ class JaxStep:
 
         if call.is_void() or len(slots) != len(optimizer.variables):
             return apply(slots, grads, weights)
-        return self._guarded(apply, call, (list(weights), list(slots)))
+        return self._examine_and_apply(apply, call, (list(weights), list(slots)))
 
-    def _apply(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, call: ApplyCall) -> None:
         """An `apply` inside the step's own `StatelessScope`."""
-        call = optimizers.read_apply(*args, **kwargs)
-        if call.is_void():
-            return call.make(call.gradients)
         groups = call.variables, call.optimizer.variables
         written = [*groups[0], *groups[1]]
 
@@ -157,38 +160,37 @@ class JaxStep:
                 call.make(gradients)
                 return read()
 
-        weights, slots = self._guarded(pure, call, read())
+        weights, slots = self._examine_and_apply(pure, call, read())
         for variable, value in zip(written, [*weights, *slots], strict=True):
             variable.assign(value)
-        return None
 
-    def _guarded(self, apply: Callable, call: optimizers.ApplyCall, values: Any) -> Any:
+    def _examine_and_apply(self, apply: Callable, call: ApplyCall, values: Any) -> Any:
         """Takes the weights and the optimizer's variables, and returns them as updated."""
-        ops, optimizer = self._exam.ops, call.optimizer
+        ops, optimizer = self._run.ops, call.optimizer
         with keras.StatelessScope(list(zip(optimizer.variables, values[1], strict=True))):
-            verdict = self._exam.examine(optimizer, call.gradients, call.variables)
-            gradients = verdict.scaled(call.gradients)
+            decision = self._run.examine(optimizer, call.gradients, call.variables)
+            gradients = decision.scale_gradients(call.gradients)
             slots = [variable.value for variable in optimizer.variables]
 
         def update(proceed: Flag, slots: Any, gradients: Any, values: Any) -> Any:
-            with verdict.at_its_rate():
+            with decision.scaled_rate():
                 updated = functools.partial(apply, slots, gradients, values[0])
                 return ops.cond(proceed, lambda: tuple(updated()), lambda: values)
 
-        if not self._step.plan.takes_back:
-            return update(verdict.proceed, slots, gradients, values)
+        if not self._step.plan.rollback_rules:
+            return update(decision.proceed, slots, gradients, values)
         tracing = ops.is_tracing()
         if tracing:
             update = jax.jit(update, inline=True)  # Traced once, though issued twice.
-        results = update(verdict.proceed, slots, gradients, values)
+        results = update(decision.proceed, slots, gradients, values)
 
-        def redo(bad: Flag) -> Any:
+        def redo(is_skipped: Flag) -> Any:
             if tracing:
-                return update(~bad, slots, gradients, values)
-            return values if bad else results
+                return update(~is_skipped, slots, gradients, values)
+            return values if is_skipped else results
 
-        if ops.scope() == self._exam.scope:
-            self._updates.append(_Update(verdict.row, values, results, redo))
+        if ops.scope() == self._run.scope:
+            self._updates.append(_AppliedUpdate(decision.row_part, values, results, redo))
         # New lists, which the step may write into.
         return list(results[0]), list(results[1])
 
@@ -204,6 +206,6 @@ def compiled_body(step: InstrumentedStep) -> Callable[[Any, Any], tuple[Any, Any
 
     def body(state: Any, data: Any) -> tuple[Any, Any]:
         batch, settings = data
-        return JaxStep(step, settings, state).run(batch, lambda: train_step(state, batch))
+        return JaxStep(step, settings, state).run(batch, functools.partial(train_step, state))
 
     return body

@@ -15,14 +15,14 @@ from jax.interpreters import ad, batching, mlir
 
 from keras_gradcb._backend.jax import step
 from keras_gradcb._backend.taps import OpListener, TapListener
-from keras_gradcb._keras.patches import intercept
+from keras_gradcb._keras import patches
 
 COMPILING_PAYS = True
 fresh_traces = step.fresh_traces
 
 
-class _Tap:
-    """A step may differentiate a tap several times. We report the last, which is the training's."""
+class _TapState:
+    """A step may differentiate a tap several times. The last is the one for training."""
 
     def __init__(self, listener: TapListener) -> None:
         self.listener = listener
@@ -65,18 +65,18 @@ batching.primitive_batchers[_sender] = _send_whole
 ad.primitive_jvps[_sender] = lambda primals, _, **params: (_sender.bind(*primals, **params), [])
 
 
-def _jvp(primals: Any, tangents: Any, *, site: _Tap, derivative: int) -> tuple[Any, Any]:
+def _jvp(primals: Any, tangents: Any, *, state: _TapState, derivative: int) -> tuple[Any, Any]:
     if derivative:  # This is already the tap on a tangent.
-        return _tap.bind(primals[0], site=site, derivative=derivative), tangents[0]
-    site.derivatives += 1
+        return _tap.bind(primals[0], state=state, derivative=derivative), tangents[0]
+    state.derivatives += 1
     # The tangent comes first: binding the primal runs this rule for the enclosing derivative.
-    tangent = _tap.bind(tangents[0], site=site, derivative=site.derivatives)
-    return _tap.bind(primals[0], site=site, derivative=0), tangent
+    tangent = _tap.bind(tangents[0], state=state, derivative=state.derivatives)
+    return _tap.bind(primals[0], state=state, derivative=0), tangent
 
 
-def _transpose(cotangent: Any, _: Any, *, site: _Tap, derivative: int) -> list[Any]:
+def _transpose(cotangent: Any, _: Any, *, state: _TapState, derivative: int) -> list[Any]:
     if derivative and not isinstance(cotangent, ad.Zero):
-        _send(lambda gradient: site.report(derivative, gradient), cotangent)
+        _send(lambda gradient: state.report(derivative, gradient), cotangent)
     return [cotangent]
 
 
@@ -120,7 +120,7 @@ def can_tap(tensor: Any) -> bool:
 
 def tap(tensor: Any, listener: TapListener) -> Any:
     _send(listener.on_value, tensor)
-    return _tap.bind(tensor, site=_Tap(listener), derivative=0)
+    return _tap.bind(tensor, state=_TapState(listener), derivative=0)
 
 
 def watch_ops(listener: OpListener) -> contextlib.AbstractContextManager[None]:
@@ -134,4 +134,4 @@ def watch_ops(listener: OpListener) -> contextlib.AbstractContextManager[None]:
         _send(lambda scores: check(scores, axis), x)
         return original(x, axis, *args, **kwargs)
 
-    return intercept({(jax.nn, "softmax"): softmax})
+    return patches.intercept({(jax.nn, "softmax"): softmax})

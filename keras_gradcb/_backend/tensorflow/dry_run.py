@@ -8,8 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_gradcb._backend.protocol import Settings
-from keras_gradcb._backend.tensorflow.calls import TracedFunction
-from keras_gradcb._backend.tensorflow.runner import without_optionals
+from keras_gradcb._backend.tensorflow.runner import TracedFunction, without_optionals
 from keras_gradcb._backend.tensorflow.step import TensorFlowStep
 from keras_gradcb._keras import imported, internals, patches
 from keras_gradcb._step import Batch, InstrumentedStep, StepOutputs, Tensor
@@ -42,8 +41,8 @@ def make_dry_run(
         except ValueError as error:
             if not compiled and any(v.overwrite_with_gradient for v in model.trainable_weights):
                 raise RuntimeError(
-                    "This look at the model runs eagerly, and on TensorFlow Keras cannot take a "
-                    "float8 layer's gradient so. Use `survey_gradients`, or JAX or PyTorch."
+                    "This analysis runs eagerly, and on TensorFlow Keras cannot take a "
+                    "float8 layer's gradient eagerly. Use `survey_gradients`, or JAX or PyTorch."
                 ) from error
             raise
 

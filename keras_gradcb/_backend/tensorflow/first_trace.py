@@ -13,6 +13,7 @@ from keras_gradcb._keras import imported, internals, optimizers, private, traina
 
 
 def flags_of(model: keras.Model) -> trainable.Flags:
+    """The `trainable` flags to trace with. They are cached until the next `compile`."""
     function = internals.train_function(model)
     if "_gradcb_flags" not in vars(function):
         graph = _graph_of(function)
@@ -22,13 +23,11 @@ def flags_of(model: keras.Model) -> trainable.Flags:
 
 
 def _graph_of(function: Any) -> Any:
-    """Keras' latest, or `None` if no plain fit has traced the step."""
+    """The graph of Keras' latest trace, or `None` if no plain fit has traced the step."""
     if not inspect.isfunction(function):
         return None
     step = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")
-    step = (
-        inspect.unwrap(step, stop=lambda f: hasattr(f, "get_concrete_function")) if step else None
-    )
+    step = inspect.unwrap(step, stop=lambda wrapper: hasattr(wrapper, "get_concrete_function"))
     if not hasattr(step, "get_concrete_function"):
         return None
     return next((f.graph for f in private(step, "_list_all_concrete_functions")()[::-1]), None)

@@ -8,14 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gradcb._backend.tensorflow import state
-from keras_gradcb._keras import imported, internals, private
-from keras_gradcb._keras.patches import Handlers
+from keras_gradcb._keras import Handlers, imported, native, private
 from keras_gradcb._step import Flag, Holder, Ops, Tensor
 
 _Function = type(tf.function(lambda: None))
 
 
 class _VariableHolder(Holder):
+    """A variable carries the value out of a `cond` or a loop."""
+
     def __init__(self, graph: Any, like: Tensor) -> None:
         # `tf.Variable` would be refused in any trace but a function's first.
         with tf.init_scope():
@@ -30,14 +31,14 @@ class _VariableHolder(Holder):
     def write(self, value: Tensor) -> None:
         self._variable.assign(value)
 
-    def take(self) -> Tensor:
+    def read_and_reset(self) -> Tensor:
         value = self.read()
         self.write(tf.zeros_like(value))
         return value
 
 
 class TensorFlowOps(Ops):
-    foreign_state = staticmethod(state.foreign_state)
+    native_state = staticmethod(state.native_state)
     preserving_generators = staticmethod(state.separate_random_stream)
 
     def scope(self) -> Any:
@@ -46,7 +47,7 @@ class TensorFlowOps(Ops):
     def nested_holder(self, outer_scope: Any, like: Tensor) -> Holder:
         return _VariableHolder(outer_scope, like)
 
-    def nests_losses(self) -> bool:
+    def can_hold_nested_losses(self) -> bool:
         return tf.distribute.get_strategy().num_replicas_in_sync == 1
 
     def custom_step_handlers(self, note_objective: Callable[[Tensor], None]) -> Handlers:
@@ -97,7 +98,7 @@ class TensorFlowOps(Ops):
         # `l2_loss` is the one kernel that squares and sums in a single pass.
         return [2 * tf.nn.l2_loss(_real_parts(_distinct_rows(gradient))) for gradient in gradients]
 
-    def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def finite_markers(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         values = (_real_parts(self.as_gradient(tensor)) for tensor in tensors)
         # Not `x * 0`, which graph optimizers fold to 0.
         return [
@@ -126,7 +127,7 @@ class TensorFlowOps(Ops):
 
     def copy(self, variable: keras.Variable) -> Tensor:
         # TensorFlow copies on write, so this costs nothing until the variable changes.
-        return tf.convert_to_tensor(internals.native(variable))
+        return tf.convert_to_tensor(native(variable))
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor, tf.SparseTensor):
@@ -164,6 +165,7 @@ def _with_values(slices: Any, values: Tensor) -> Tensor:
 
 
 def _real_parts(tensor: Tensor) -> Tensor:
+    """A complex tensor as its real and imaginary parts. Any other is returned as it is."""
     if not tensor.dtype.is_complex:
         return tensor
     return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)])

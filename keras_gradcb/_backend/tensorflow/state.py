@@ -1,7 +1,8 @@
-"""TensorFlow's own state, and taking back what a step wrote."""
+"""TensorFlow's own state, and undoing what a skipped step wrote."""
 
 import contextlib
 import functools
+import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,22 +10,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_gradcb._keras import imported, internals, patches, private
-from keras_gradcb._keras.table import patched_names
-from keras_gradcb._step import Flag, Foreign, InstrumentedStep, ModelState, Tensor, WrittenState
+from keras_gradcb._keras import Handlers, imported, internals, patched_names, patches, private
+from keras_gradcb._step import Flag, InstrumentedStep, ModelState, NativeState, Tensor, WrittenState
 
 
-def foreign_state(layer: keras.Layer) -> Iterator[Foreign]:
+def native_state(layer: keras.Layer) -> Iterator[NativeState]:
     for name, item in internals.attributes(layer, (tf.Variable, tf.Module, tf.random.Generator)):
         if name.startswith("_self_"):  # TensorFlow's own index of the attributes.
             continue
         path = f"{layer.path or layer.name}/{name}"
         if isinstance(item, tf.random.Generator):
-            yield Foreign("seeds", path, item.state)
+            yield NativeState("seeds", path, item.state)
         elif isinstance(item, tf.Module):
-            yield from (Foreign("weights", f"{path}/{v.name}", v) for v in item.variables)
+            yield from (NativeState("weights", f"{path}/{v.name}", v) for v in item.variables)
         else:
-            yield Foreign("weights", path, item)
+            yield NativeState("weights", path, item)
 
 
 @contextlib.contextmanager
@@ -43,7 +43,7 @@ def separate_random_stream() -> Iterator[None]:
         yield
 
 
-def mark_random_stream() -> Callable[[], None]:
+def _mark_random_stream() -> Callable[[], None]:
     """Returns a function that rewinds the seeds that eager `tf.random` ops are given."""
     eager = imported("context")()
     if private(eager, "_seed") is None:
@@ -63,7 +63,7 @@ def _copies(variable: keras.Variable) -> Sequence[Any]:
 
 
 class Snapshot:
-    """The state that a bad batch must leave as it was, for one step on all replicas.
+    """The state to restore if this step is skipped, on all replicas.
 
     What any step writes is read at the start. Weights are read just before the step first writes
     them itself, so a step that leaves them to its optimizer holds no second copy. Under XLA the
@@ -76,14 +76,28 @@ class Snapshot:
         self._before: dict[int, tuple[Any, Tensor]] = {}
         self._state: ModelState | None = ModelState(step.ops, step.model)
         seeds = set(map(id, self._state.seeds))
-        for variable in step.always_written(self._state):
+        for variable in step.always_saved(self._state):
             # An int32 variable lives on the CPU, where XLA for a GPU cannot read it.
             if not step.is_compiled or "int" not in variable.dtype or id(variable) in seeds:
-                self.note(variable.value)
+                self._save(variable.value)
         rewinds = step.plan.rewinds_seeds and tf.executing_eagerly()
-        self._rewind = mark_random_stream() if rewinds else lambda: None
+        self._rewind = _mark_random_stream() if rewinds else lambda: None
 
-    def note(self, variable: keras.Variable) -> None:
+    def handlers(self) -> Handlers:
+        """Patches that save each variable just before the step writes it.
+
+        Under `outermost_only`, intercepting `build` keeps the writes inside it from being saved.
+        What it assigns, such as pretrained values, must not be undone with the batch.
+        """
+
+        def write(original: Callable, variable: Any, *args: Any, **kwargs: Any) -> Any:
+            self._save(variable)
+            return original(variable, *args, **kwargs)
+
+        writers = dict.fromkeys(_writing_methods(), write)
+        return {**writers, (keras.Layer, "_maybe_build"): operator.call}
+
+    def _save(self, variable: keras.Variable) -> None:
         for copy in _copies(variable):
             if id(copy) not in self._before:
                 # A value that is read inside a `cond` or a loop could not be used outside.
@@ -95,6 +109,7 @@ class Snapshot:
         self._state = None
 
     def read(self) -> WrittenState:
+        """The saved variables, with their old and current values."""
         state, entries = self._current_state(), []
         for variable in [*state.forward, *state.weights]:
             if saved := self._saved(variable):
@@ -103,9 +118,9 @@ class Snapshot:
         return entries
 
     def restore(self, where: Flag = None) -> None:
-        """With `where`, it selects by that flag, and so needs no `cond` around it."""
+        """Restores the saved variables, or only if `where` holds, which needs no `cond`."""
         state = self._current_state()
-        written = self._step.always_written(state) + state.weights + state.optimizer_variables
+        written = self._step.always_saved(state) + state.weights + state.optimizer_variables
         for variable in written:
             for copy, value in self._saved(variable):
                 if where is not None:
@@ -121,31 +136,6 @@ class Snapshot:
 
     def _saved(self, variable: keras.Variable) -> list[tuple[Any, Tensor]]:
         return [self._before[id(c)] for c in _copies(variable.value) if id(c) in self._before]
-
-
-class OwnWrites:
-    """Tells a snapshot of each variable that one replica's step is about to write."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._paused = False
-
-    def handlers(self) -> patches.Handlers:
-        writers = dict.fromkeys(_writing_methods(), self._on_write)
-        # What `build` assigns, such as pretrained values, must not be taken back with the batch.
-        return {**writers, (keras.Layer, "_maybe_build"): self.unnoted}
-
-    def unnoted(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        was_paused, self._paused = self._paused, True
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self._paused = was_paused
-
-    def _on_write(self, original: Callable, variable: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._paused:
-            self._snapshot.note(variable)
-        return self.unnoted(original, variable, *args, **kwargs)
 
 
 @functools.cache

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_gradcb._backend.tensorflow.state import OwnWrites, Snapshot
-from keras_gradcb._keras import internals, optimizers, patches
-from keras_gradcb._keras.optimizers import ApplyCall
-from keras_gradcb._step import Examination, InstrumentedStep, Tensor, Verdict
+from keras_gradcb._backend.tensorflow.state import Snapshot
+from keras_gradcb._keras import ApplyCall, internals, optimizers
+from keras_gradcb._step import InstrumentedStep, StepRun, Tensor, UpdateDecision
 
+_Replica = tuple[ApplyCall, list[Tensor]]  # A replica's call, and the gradients summed over all.
 _THREADED = (
     tf.distribute.MirroredStrategy,
     tf.distribute.experimental.CentralStorageStrategy,
@@ -35,7 +35,7 @@ def _merges() -> bool:
 
 
 @dataclasses.dataclass(eq=False)
-class _Sealed:
+class _Opaque:
     """Keeps `merge_call` from taking a value apart."""
 
     value: Any
@@ -46,11 +46,11 @@ def _across_replicas(function: Callable[[list[Any]], Any], value: Any = None) ->
     if not _merges():
         return function([value])
 
-    def merged(strategy: Any, values: Any) -> _Sealed:
+    def merged(strategy: Any, values: Any) -> _Opaque:
         local = strategy.experimental_local_results(values)
-        return _Sealed(function([sealed.value for sealed in local]))
+        return _Opaque(function([opaque.value for opaque in local]))
 
-    return tf.distribute.get_replica_context().merge_call(merged, args=(_Sealed(value),)).value
+    return tf.distribute.get_replica_context().merge_call(merged, args=(_Opaque(value),)).value
 
 
 def _sum_over_replicas(gradients: list[Tensor]) -> list[Tensor]:
@@ -71,45 +71,44 @@ class TensorFlowStep:
         # needs none: TensorFlow traces it again once they exist.
         self.created: dict[int, Tensor] = {}
 
-    def flip_signs(self, parts: dict[str, Any]) -> None:
+    def flip_signs(self, contents: dict[str, Any]) -> None:
         """Negates the gradients as they leave the step, and again on the host.
 
-        XLA rounds the update differently once a gradient is itself an output. Handing out its
-        negative keeps training bit-identical. A guard's `cond` changes the rounding anyway.
+        XLA rounds the update differently once a gradient is itself an output. Returning its
+        negative keeps training bit-identical. In a step that can be skipped, the `cond` changes
+        the rounding anyway.
         """
         plan = self._step.plan
-        if self._step.model.jit_compile and not (plan.takes_back or plan.is_dry):
-            parts["gradients"] = [self._step.ops.times(g, -1) for g in parts["gradients"]]
+        if self._step.model.jit_compile and not (plan.rollback_rules or plan.is_dry):
+            contents["gradients"] = [self._step.ops.times(g, -1) for g in contents["gradients"]]
 
     @tf.autograph.experimental.do_not_convert
     def run(self, data: tuple[Any, Tensor]) -> Any:
         step = self._step
         batch, settings = data
 
-        def begin(_: list[Any]) -> tuple[Examination, Snapshot]:
+        def begin(_: list[Any]) -> tuple[StepRun, Snapshot]:
             self.created.clear()
-            exam, snapshot = step.begin(settings), Snapshot(step)
-            exam.read_state = snapshot.read
-            return exam, snapshot
+            run, snapshot = step.begin(settings), Snapshot(step)
+            run.read_state = snapshot.read
+            return run, snapshot
 
-        exam, snapshot = _across_replicas(begin)
-        writes = OwnWrites(snapshot)
-        applies = {"apply": functools.partial(writes.unnoted, self._apply, exam)}
-        handlers = writes.handlers() if step.plan.takes_back else {}
-        with self._noting_new_variables(snapshot), patches.intercept(handlers):
-            logs = step.run(exam, batch, lambda: self._train_step(batch), applies)
-        logs, returned = step.take_returned(logs)
+        run, snapshot = _across_replicas(begin)
+        apply = functools.partial(self._apply, run)
+        handlers = snapshot.handlers() if step.plan.rollback_rules else {}
+        with self._noting_new_variables(snapshot):
+            logs = step.call_train_step(run, batch, self._train_step, apply, handlers)
+        logs, returned = step.split_logs(logs)
         if returned is not None:
             returned = _sum_over_replicas(returned)
 
         def conclude(replicas: list[tuple[Any, Any]]) -> dict[str, Any]:
-            all_logs = [entry for entry, _ in replicas]
-            bad = step.conclude(exam, all_logs, replicas[0][1], late=step.is_custom)
-            if tf.is_symbolic_tensor(bad) and step.ops.cond_blocks():
-                snapshot.restore(where=bad)
+            is_skipped = step.conclude(run, [logs for logs, _ in replicas], replicas[0][1])
+            if tf.is_symbolic_tensor(is_skipped) and step.ops.cond_blocks():
+                snapshot.restore(where=is_skipped)
             else:
-                _run_if(bad, snapshot.restore)
-            return step.pack(exam, None)
+                _run_if(is_skipped, snapshot.restore)
+            return step.pack(run, None)
 
         ((key, outputs),) = _across_replicas(conclude, (logs, returned)).items()
         self.flip_signs(outputs)
@@ -127,56 +126,56 @@ class TensorFlowStep:
         with tf.variable_creator_scope(create) if watching else contextlib.nullcontext():
             yield
 
-    def _apply(self, exam: Examination, /, *args: Any, **kwargs: Any) -> Any:
-        call = self._step.read_call(*args, **kwargs)
-        if call.is_void():
-            return call.make(call.gradients)
+    def _apply(self, run: StepRun, call: ApplyCall) -> Any:
+        if not self._step.plan.is_dry:
+            optimizers.build(call.optimizer, call.variables)  # This is not possible in a `cond`.
         merges = _merges()
 
-        def examine(replicas: list[tuple[ApplyCall, list[Tensor]]]) -> Any:
-            verdict = exam.examine(call.optimizer, replicas[0][1], call.variables)
+        def examine(replicas: list[_Replica]) -> Any:
+            decision = run.examine(call.optimizer, replicas[0][1], call.variables)
 
             def apply() -> Any:
-                with verdict.at_its_rate():
+                with decision.scaled_rate():
                     if merges:
-                        return _apply_on_replicas(verdict, replicas)
-                    return call.make(verdict.scaled(call.gradients))
+                        return _apply_on_replicas(decision, replicas)
+                    return call.make(decision.scale_gradients(call.gradients))
 
-            return _run_if(verdict.proceed, apply)
+            return _run_if(decision.proceed, apply)
 
         return _across_replicas(examine, (call, _sum_over_replicas(call.gradients)))
 
 
-def _apply_on_replicas(verdict: Verdict, replicas: list[tuple[ApplyCall, list[Tensor]]]) -> None:
+def _apply_on_replicas(decision: UpdateDecision, replicas: list[_Replica]) -> None:
     """Updates from the sums that were measured, so that the optimizer need not sum again."""
-    needs_shares = len(replicas) == 1 or _acts_on_shares(verdict.optimizer)
+    needs_own = len(replicas) == 1 or _needs_replica_gradients(decision.optimizer)
 
-    def update(sealed: _Sealed) -> None:
-        call, summed = sealed.value
+    def update(opaque: _Opaque) -> None:
+        call, summed = opaque.value
         own = call.gradients
-        if needs_shares and len(replicas) > 1 and tf.is_tensor(verdict.overflow):
+        if needs_own and len(replicas) > 1 and tf.is_tensor(decision.overflow):
             # The scaler checks the first replica only, which must learn of any overflow.
-            poison = tf.where(verdict.overflow, np.nan, 1.0)
-            own = [g if g is None else verdict.ops.times(g, poison) for g in own]
-        call.make(verdict.scaled(own if needs_shares else summed))
+            nan_on_overflow = tf.where(decision.overflow, np.nan, 1.0)
+            own = [g if g is None else decision.ops.times(g, nan_on_overflow) for g in own]
+        call.make(decision.scale_gradients(own if needs_own else summed))
 
     strategy = tf.distribute.get_strategy()
-    sealed = _Sealed(replicas[0])
+    opaque = _Opaque(replicas[0])
     if len(replicas) > 1:
-        sealed = strategy.experimental_distribute_values_from_function(
-            lambda context: _Sealed(replicas[context.replica_id_in_sync_group])
+        opaque = strategy.experimental_distribute_values_from_function(
+            lambda context: _Opaque(replicas[context.replica_id_in_sync_group])
         )
     with contextlib.ExitStack() as stack:
-        for inner in [] if needs_shares else optimizers.innermost(verdict.optimizer):
+        for inner in [] if needs_own else optimizers.innermost(decision.optimizer):
             stack.enter_context(internals.shadowed(inner, _all_reduce_sum_gradients=list))
-        strategy.extended.call_for_each_replica(update, (sealed,))
+        strategy.extended.call_for_each_replica(update, (opaque,))
 
 
-def _acts_on_shares(optimizer: Any) -> bool:
+def _needs_replica_gradients(optimizer: Any) -> bool:
     """Whether it needs each replica's own gradients: Keras clips and unscales before it sums."""
     if optimizers.clips(optimizer) or not optimizers.is_from_keras(optimizer):
         return True
     scale = 1.0 if optimizers.is_dynamic_scaler(optimizer) else optimizers.loss_scale(optimizer)
+    # Dividing by a power of two is exact, so there the order does not matter.
     return math.frexp(scale or 1.0)[0] != 0.5
 
 

@@ -12,9 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gradcb._backend.taps import OpListener, TapListener
-from keras_gradcb._keras import imported
-from keras_gradcb._keras.patches import intercept
-from keras_gradcb._keras.table import patched_names
+from keras_gradcb._keras import imported, patched_names, patches
 
 COMPILING_PAYS = False
 fresh_traces = contextlib.nullcontext  # In a session, nothing is traced.
@@ -38,14 +36,14 @@ def session() -> Iterator[None]:
     was_eager = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
-        with intercept({(tf.GradientTape, "gradient"): _gradient}):
+        with patches.intercept({(tf.GradientTape, "gradient"): _gradient}):
             yield
     finally:
         tf.config.run_functions_eagerly(was_eager)
 
 
 def repeating_draws() -> Callable[[], contextlib.AbstractContextManager]:
-    """A random op counts its draws in a kernel that cannot be set back, so they are kept."""
+    """A random op counts its draws in a kernel that cannot be reset, so the draws are kept."""
     draws: dict[int, Any] = {}
 
     def context() -> contextlib.AbstractContextManager:
@@ -57,13 +55,14 @@ def repeating_draws() -> Callable[[], contextlib.AbstractContextManager]:
             return first if first.shape == drawn.shape else drawn
 
         module = importlib.import_module(_RANDOM_OPS)
-        return intercept({(module, name): draw for name in patched_names(_RANDOM_OPS)})
+        return patches.intercept({(module, name): draw for name in patched_names(_RANDOM_OPS)})
 
     return context
 
 
 def can_tap(tensor: Any) -> bool:
-    return isinstance(tensor, imported("EagerTensor")) and tf.executing_eagerly()
+    is_eager = isinstance(tensor, tf.Tensor) and not tf.is_symbolic_tensor(tensor)
+    return is_eager and tf.executing_eagerly()
 
 
 def tap(tensor: Any, listener: TapListener) -> Any:
@@ -102,16 +101,16 @@ def watch_ops(listener: OpListener) -> Iterator[None]:
     def check(name: Any, inputs: Any, _: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
         bad = [array for array in _floats(outputs) if not np.isfinite(array).all()]
         if bad:
-            is_sound = (lambda array: array < np.inf) if name == "Softmax" else np.isfinite
+            is_valid = (lambda array: array < np.inf) if name == "Softmax" else np.isfinite
             listener(
                 differentiated[-1] if differentiated else tf.compat.as_str(name),
                 any(np.isnan(array).any() for array in bad),
-                all(is_sound(array).all() for array in _floats(inputs)),
+                all(is_valid(array).all() for array in _floats(inputs)),
             )
 
     imported("add_op_callback")(check)
     try:
-        with intercept({(type(registry), "lookup"): lookup}):
+        with patches.intercept({(type(registry), "lookup"): lookup}):
             yield
     finally:
         imported("remove_op_callback")(check)

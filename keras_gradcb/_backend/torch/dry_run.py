@@ -1,17 +1,18 @@
 """PyTorch's train step outside `fit`."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import keras
 import torch
 
 from keras_gradcb._backend.protocol import Settings
-from keras_gradcb._backend.torch.alone import alone
+from keras_gradcb._backend.torch.ops import OPS
+from keras_gradcb._backend.torch.runner import TorchRunner
 from keras_gradcb._backend.torch.state import Snapshot
-from keras_gradcb._backend.torch.step import TorchStep
-from keras_gradcb._keras import internals
-from keras_gradcb._step import Batch, Foreign, InstrumentedStep, ModelState, StepOutputs
+from keras_gradcb._keras import Handlers, internals, patched_names, patches
+from keras_gradcb._step import Batch, InstrumentedStep, ModelState, NativeState, StepOutputs
 
 
 def batches(adapter: Any) -> Iterable[Batch]:
@@ -23,9 +24,9 @@ def make_dry_run(
 ) -> Callable[[Batch, Settings], StepOutputs]:
     model = step.model
     spare = internals.spare_loss(model)
-    with alone(), internals.shadowed(model, **spare):
+    with _alone(), internals.shadowed(model, **spare):
         _build(step, batch)
-    torch_step = TorchStep(step, model.train_step)
+    runner = TorchRunner(step, model.train_step)
 
     def run(batch: Batch, settings: Settings) -> StepOutputs:
         parameters = [variable.value for variable in model.trainable_weights]
@@ -40,8 +41,8 @@ def make_dry_run(
             for parameter in parameters:
                 parameter.grad = None
             model.train(training)
-            with alone(), internals.shadowed(model, **spare), torch.enable_grad():
-                return torch_step.run(batch, settings, step.plan.keeps_gradients)
+            with _alone(), internals.shadowed(model, **spare), torch.enable_grad():
+                return runner.run(None, batch, settings, step.plan.keeps_gradients)
         finally:
             if torch.backends.cudnn.enabled != uses_cudnn:
                 torch.backends.cudnn.enabled = uses_cudnn
@@ -60,8 +61,67 @@ def _build(step: InstrumentedStep, batch: Batch) -> None:
     with contextlib.ExitStack() as stack:
         if internals.is_built(step.model):
             stack.enter_context(step.ops.preserving_generators())
-        buffers = [item for item in state.forward if isinstance(item, Foreign)]
+        buffers = [item for item in state.forward if isinstance(item, NativeState)]
         stack.enter_context(step.ops.preserving(buffers))
         stack.callback(snapshot.restore)
         with snapshot.watching():
             internals.build_symbolically(step.model, batch)
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Lets one of several processes run a step alone, since the others may not be waiting for it.
+
+    This thread's collective operations give what they would if every process held the same batch.
+    """
+    if OPS.processes()[1] == 1:
+        yield
+        return
+    # On an accelerator the backward pass would run in another thread, and it may hold collectives.
+    with patches.intercept(_simulations()), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+def _simulations() -> Handlers:
+    group = torch.distributed.ProcessGroup
+    names = patched_names("torch.distributed.ProcessGroup")
+    simulated = {
+        **dict.fromkeys(names, _refuse),
+        **dict.fromkeys(["allreduce", "allreduce_coalesced"], _reduce),
+        **dict.fromkeys(["allgather", "_allgather_base", "all_gather_single"], _gather),
+        **dict.fromkeys(["barrier", "broadcast"], lambda *_, **__: _FinishedWork()),
+    }
+    handlers = {(group, name): simulated[name] for name in names}
+    return {**handlers, (torch.nn.parallel.DistributedDataParallel, "forward"): _unwrapped}
+
+
+class _FinishedWork:
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+
+def _unwrapped(original: Callable, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.module(*args, **kwargs)
+
+
+@torch.no_grad()
+def _reduce(original: Callable, group: Any, tensors: Any, options: Any = None) -> _FinishedWork:
+    if options is None or getattr(options, "reduceOp", options) == torch.distributed.ReduceOp.SUM:
+        for tensor in keras.tree.flatten(tensors):
+            tensor.mul_(group.size())
+    return _FinishedWork()
+
+
+@torch.no_grad()
+def _gather(original: Callable, group: Any, outputs: Any, inputs: Any, *_: Any) -> _FinishedWork:
+    (share,) = keras.tree.flatten(inputs)
+    for output in keras.tree.flatten(outputs):
+        output.view(-1, share.numel()).copy_(share.reshape(-1))
+    return _FinishedWork()
+
+
+def _refuse(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError(
+        "The step sends data between processes in a way that one process cannot simulate. "
+        "Only all-reduce, all-gather, broadcast and barrier are allowed in a dry run."
+    )

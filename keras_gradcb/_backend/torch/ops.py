@@ -1,6 +1,5 @@
 """PyTorch's tensors. The step runs eagerly, so its small vectors are NumPy's."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +9,7 @@ import numpy as np
 import torch
 
 from keras_gradcb._backend.torch import state
-from keras_gradcb._keras import imported
-from keras_gradcb._keras.internals import native
-from keras_gradcb._keras.patches import Handlers
+from keras_gradcb._keras import Handlers, imported, native
 from keras_gradcb._step import Ops, Tensor
 
 # On a CPU, PyTorch sums a norm in plain float32: 3% off at 50 million equal elements.
@@ -22,7 +19,7 @@ _LONGEST_EXACT_SUM = 1 << 20
 class TorchOps(Ops):
     xp = np
     writes_in_place = True
-    foreign_state = staticmethod(state.foreign_state)
+    native_state = staticmethod(state.native_state)
     generator_states = staticmethod(state.generator_states)
     set_generator_states = staticmethod(state.set_generator_states)
 
@@ -66,7 +63,7 @@ class TorchOps(Ops):
             return list(imported("_foreach_mul")(norms, norms))
         return [_sum_of_squares(gradient.reshape(-1)) for gradient in gradients]
 
-    def taints(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def finite_markers(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if not tensors:
             return []
         filled = [t.detach() if t.numel() else t.new_zeros(1) for t in tensors]
@@ -81,7 +78,7 @@ class TorchOps(Ops):
         numbers = [next(fetched) if isinstance(s, torch.Tensor) else s for s in scalars]
         values = np.array(numbers, np.float64)
         if (count := self.processes()[1]) > 1:
-            # Every process must come to the same verdict. A NaN in one survives the mean.
+            # Every process must come to the same decision. A NaN in one survives the mean.
             # Apple's GPUs have no float64, and no collectives of their own.
             device = str(imported("get_device")())
             shared = torch.tensor(values, device="cpu" if device.startswith("mps") else device)
@@ -104,11 +101,6 @@ class TorchOps(Ops):
 
     def copy(self, variable: keras.Variable) -> Tensor:
         return native(variable).detach().clone()
-
-    def preserving_generators(self) -> contextlib.AbstractContextManager:
-        stack = contextlib.ExitStack()
-        stack.callback(state.mark_random_state())
-        return stack
 
     def lenient_losses(self, any_range: bool) -> Handlers:
         handler = _on_any_range if any_range else _passing_on_nan
@@ -149,13 +141,17 @@ def _sum_of_squares(flat: Tensor) -> Tensor:
 
 
 def _passing_on_nan(original: Callable, input: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """A binary cross-entropy that gives NaN for NaN or Inf, where PyTorch's own raises."""
     carried = (input + target) * 0
     loss = original(*(t.nan_to_num(0.5, 0.5, 0.5) for t in (input, target)), *args, **kwargs)
     return loss + (carried if loss.shape == carried.shape else carried.sum())
 
 
 def _on_any_range(original: Callable, input: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-    """The loss is linear in its targets, so their part outside 0 to 1 can be added."""
+    """A binary cross-entropy that also takes values outside 0 to 1.
+
+    The loss is linear in its targets, so their part outside that range can be added.
+    """
     input, inside = input.clamp(0, 1), target.clamp(0, 1)
     loss = _passing_on_nan(original, input, inside, *args, **kwargs)
     excess = (inside - target) * torch.logit(input, 1e-7)

@@ -1,8 +1,7 @@
-"""PyTorch's own state, and taking back what a step wrote."""
+"""PyTorch's own state, and undoing what a skipped step wrote."""
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,14 +9,13 @@ import keras
 import numpy as np
 import torch
 
-from keras_gradcb._keras import imported, patches, private
-from keras_gradcb._keras.internals import native
-from keras_gradcb._step import Foreign, InstrumentedStep, ModelState, Tensor, WrittenState
+from keras_gradcb._keras import Handlers, imported, native, private
+from keras_gradcb._step import InstrumentedStep, ModelState, NativeState, Tensor, WrittenState
 
 
 @dataclasses.dataclass(eq=False)
-class _Buffer(Foreign):
-    """A module may write its buffer in place, or put another tensor in its stead."""
+class _Buffer(NativeState):
+    """A module may write its buffer in place, or replace it with another tensor."""
 
     module: Any
     name: str
@@ -43,16 +41,16 @@ def _modules(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
         yield from layer.module.named_modules()
 
 
-def foreign_state(layer: keras.Layer) -> Iterator[Foreign]:
+def native_state(layer: keras.Layer) -> Iterator[NativeState]:
     for prefix, module in _modules(layer):
-        for name, tensor in private(module, "_buffers").items():
-            if tensor is not None and tensor.layout == torch.strided:
+        for name, tensor in module.named_buffers(recurse=False, remove_duplicate=False):
+            if tensor.layout == torch.strided:
                 path = "/".join(filter(None, [layer.path or layer.name, prefix, name]))
                 yield _Buffer("forward", path, tensor, module, name)
 
 
 def generator_states() -> dict[str, np.ndarray]:
-    """Of PyTorch's generators, which unseeded dropout draws from."""
+    """The states of PyTorch's generators, which unseeded dropout draws from."""
     name, accelerator = _device()
     states = {"cpu": torch.get_rng_state().numpy()}
     if hasattr(accelerator, "get_rng_state"):
@@ -73,13 +71,8 @@ def _device() -> tuple[str, Any]:
     return name, getattr(torch, name.partition(":")[0], None)
 
 
-def mark_random_state() -> Callable[[], None]:
-    """Returns a function that rewinds the generators."""
-    return functools.partial(set_generator_states, generator_states())
-
-
 class Snapshot:
-    """The state that a bad batch must leave as it was, for one step.
+    """The state to restore if this step is skipped.
 
     What any step writes is copied at the start. A weight is copied only if the step writes it
     other than through an optimizer. That shows in three ways:
@@ -87,7 +80,7 @@ class Snapshot:
     - In a custom step that is not compiled, Keras' `assign` is intercepted.
     - In any step's first run, so is every in-place op. That is too slow for each step, so what it
       finds is added to `written_in_place`, and copied at the start from then on.
-    - A tensor's version counter tells of the rest, too late for this step but not for the next.
+    - A tensor's version counter shows the rest, too late for this step but not for the next.
     """
 
     def __init__(self, step: InstrumentedStep, written_in_place: set[int], is_first: bool) -> None:
@@ -100,7 +93,7 @@ class Snapshot:
         self._paused = False
         self._tensors = list(map(native, state.weights))
         self._versions = [private(tensor, "_version") for tensor in self._tensors]
-        self._rewind = mark_random_state() if step.plan.rewinds_seeds else lambda: None
+        self._generator_states = generator_states() if step.plan.rewinds_seeds else {}
         self._is_compiled = step.is_compiled and not step.plan.is_dry
         # A layer that the step builds brings variables that are not known yet.
         is_built = all(layer.built for layer in state.layers)
@@ -109,37 +102,37 @@ class Snapshot:
         # Patching `assign` slows a small step, and Keras' own step assigns no weight.
         self._watches_assign = (step.is_custom or not is_built) and not self._is_compiled
         # Where ops cannot be watched, the first run compares values instead.
-        self._suspects = self._likely_written() if is_first and not self._watches_ops else []
-        foreseen = [self._weights[key] for key in written_in_place if key in self._weights]
-        for variable in [*step.always_written(state), *foreseen, *self._suspects]:
-            self._note(variable)
+        self._compared = self._likely_written() if is_first and not self._watches_ops else []
+        expected = [self._weights[key] for key in written_in_place if key in self._weights]
+        for variable in [*step.always_saved(state), *expected, *self._compared]:
+            self._save(variable)
 
-    def handlers(self) -> patches.Handlers:
+    def handlers(self) -> Handlers:
         if not self._watches_assign:
             return {}
         building = {} if self._known is None else {(keras.Layer, "_maybe_build"): self._on_build}
         return {(keras.Variable, "assign"): self._on_assign, **building}
 
     def watching(self) -> contextlib.AbstractContextManager:
-        """Encloses the step."""
+        """A context around the step, which watches its in-place ops if that is needed."""
         if not self._watches_ops:
             return contextlib.nullcontext()
         return _InPlaceOps(list(self._weights.values()), self._on_in_place_op)
 
     @contextlib.contextmanager
-    def unnoted(self) -> Iterator[None]:
-        """Encloses writes that need no copy, such as an optimizer's, which is withheld instead."""
+    def ignoring_writes(self) -> Iterator[None]:
+        """A context for writes that need no copy, such as an optimizer's: that call is skipped."""
         self.find_missed()
         self._paused = True
         try:
             yield
         finally:
             self._paused, self._versions = False, self._read_versions()
-            self._suspects = [weight for weight in self._suspects if not weight.trainable]
+            self._compared = [weight for weight in self._compared if not weight.trainable]
 
     def find_missed(self) -> list[Any]:
         """The weights that were written so far, and of which there is no copy."""
-        for weight in self._suspects:
+        for weight in self._compared:
             if not torch.equal(native(weight), self._before[id(weight)][1]):
                 self._written_in_place.add(id(weight))
         versions = self._read_versions()
@@ -152,6 +145,7 @@ class Snapshot:
         return list(self._missed.values())
 
     def read(self) -> WrittenState:
+        """The saved variables, with their old and current values."""
         state = self._current_state()
         # A buffer is listed as a new object each time.
         checked = {id(v): v for v in [*self._state.forward, *state.forward, *state.weights]}
@@ -162,11 +156,11 @@ class Snapshot:
     def restore(self) -> None:
         held = set(map(id, self._current_state().everything))
         for key, (variable, value) in self._before.items():
-            if isinstance(variable, Foreign):
+            if isinstance(variable, NativeState):
                 variable.assign(value)
             elif key in held:
                 native(variable).copy_(value)
-        self._rewind()
+        set_generator_states(self._generator_states)
 
     def _current_state(self) -> ModelState:
         return self._state if self._known is None else ModelState(self._step.ops, self._step.model)
@@ -177,6 +171,7 @@ class Snapshot:
         return self._is_compiled or any(isinstance(m, torch.nn.MultiheadAttention) for m in modules)
 
     def _likely_written(self) -> list[Any]:
+        """The weights to compare with a copy, if ops cannot be watched."""
         if self._step.is_custom:
             return self._state.weights
         wrappers = [x for x in self._state.layers if isinstance(x, keras.layers.TorchModuleWrapper)]
@@ -185,26 +180,26 @@ class Snapshot:
     def _read_versions(self) -> list[int]:
         return [tensor._version for tensor in self._tensors]
 
-    def _note(self, variable: keras.Variable) -> None:
+    def _save(self, variable: keras.Variable) -> None:
         if id(variable) not in self._before:
-            tensor = variable.native if isinstance(variable, Foreign) else native(variable)
+            tensor = variable.native if isinstance(variable, NativeState) else native(variable)
             self._before[id(variable)] = variable, tensor.detach().clone()
 
     def _on_assign(self, original: Callable, variable: keras.Variable, value: Any) -> Any:
         is_new = self._known is not None and id(variable) not in self._known
         if not self._paused and (is_new or id(variable) in self._weights):
-            self._note(variable)
+            self._save(variable)
         return original(variable, value)
 
     def _on_build(self, original: Callable, layer: keras.Layer, *args: Any) -> Any:
-        """What `build` assigns, such as pretrained values, must not be taken back."""
-        with contextlib.nullcontext() if layer.built or self._paused else self.unnoted():
+        """What `build` assigns, such as pretrained values, must not be undone."""
+        with contextlib.nullcontext() if layer.built or self._paused else self.ignoring_writes():
             return original(layer, *args)
 
     def _on_in_place_op(self, variable: keras.Variable) -> None:
         if not self._paused and id(variable) not in self._before:
             self._written_in_place.add(id(variable))
-            self._note(variable)
+            self._save(variable)
 
 
 class _InPlaceOps(torch.overrides.TorchFunctionMode):

@@ -55,6 +55,7 @@ def _floats(tree: Any) -> list[torch.Tensor]:
 
 
 def _op_name(function: Any) -> str:
+    """The name of the op, or during the backward pass that of the op being differentiated."""
     node = imported("_current_autograd_node")()
     if node is not None:
         return re.sub(r"Backward\d*$", "", node.name())
@@ -74,11 +75,11 @@ class _OpWatcher(imported("TorchDispatchMode")):  # type: ignore[misc]
         bad = [tensor for tensor in _floats(outputs) if not tensor.isfinite().all()]
         if bad:
             name = _op_name(func)
-            is_sound = (lambda tensor: tensor < np.inf) if name == "Softmax" else torch.isfinite
+            is_valid = (lambda tensor: tensor < np.inf) if name == "Softmax" else torch.isfinite
             self._listener(
                 name,
                 any(tensor.isnan().any() for tensor in bad),
-                all(is_sound(tensor).all() for tensor in _floats((args, kwargs))),
+                all(is_valid(tensor).all() for tensor in _floats((args, kwargs))),
             )
         return outputs
 
