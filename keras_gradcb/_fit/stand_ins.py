@@ -58,9 +58,8 @@ def replace_next_step(model: Any, train: Callable[..., Any], repeat: Callable[[]
         return train(*args)
 
     function = StandIn(model, "train_function", step).original
-    StandIn(
-        model, "make_train_function", functools.partial(call_original, model.make_train_function)
-    )
+    make = functools.partial(call_original, model.make_train_function)
+    StandIn(model, "make_train_function", make)
 
 
 def restore_step(model: Any) -> None:

@@ -1,4 +1,4 @@
-"""Every name in Keras or a framework that we rely on, although it is private or we replace it.
+"""Every name in Keras, a framework or Python that we patch, or use although it is private.
 
 A name must be listed here to be used, and is looked for first, so that a release which has moved
 it gives a clear error instead of a wrong number.
@@ -8,6 +8,7 @@ import fnmatch
 import functools
 import importlib
 import pkgutil
+import platform
 import sys
 from typing import Any
 
@@ -28,6 +29,7 @@ TABLE = [
     (SHADOW, "keras.Model", "_get_metrics_result_or_logs"),
     (MAYBE, "keras.Model.fit", "callbacks epoch_iterator x y class_weight sample_weight"),  # Locals
     (READ, f"{_TRAINERS}.epoch_iterator.EpochIterator", "num_batches"),
+    (IMPORT, "signal", "_signal"),
     (IMPORT, "keras.src.utils.io_utils", "print_msg"),
     (READ, f"{_TF}.eager.polymorphic_function.concrete_function.ConcreteFunction", "_call_flat"),
     (READ, _TF_FUNCTION, "_list_all_concrete_functions _clone"),
@@ -131,7 +133,10 @@ def owner_of(name: str) -> str:
 def moved(name: str) -> RuntimeError:
     """The error for a listed name that this release does not have."""
     library = owner_of(name).partition(".")[0]
-    release = f"{library.title()} {sys.modules[library].__version__}"
+    if library in sys.stdlib_module_names:
+        release = f"Python {platform.python_version()}"
+    else:
+        release = f"{library.title()} {sys.modules[library].__version__}"
     return RuntimeError(
         f"keras_gradcb cannot measure gradients on {release}: it has no `{name}` where one is "
         "expected. Upgrade keras_gradcb, or install the versions that its README names."

@@ -123,7 +123,7 @@ class RowFormat:
             *header, rate, scale = itertools.islice(numbers, PART_HEADER + 2)
             waiting = {names[i] for group in source.accumulated if not next(numbers) for i in group}
             norms = dict(zip(names, numbers, strict=False))
-            due = {name: norm for name, norm in norms.items() if name not in waiting}
+            due = {name: norms[name] for name in names if name not in waiting} if waiting else norms
             sizes = list(itertools.islice(numbers, len(source.squared_in_float16)))
             kept = dict(zip(names, tensors, strict=False))
             if header[CALLS]:

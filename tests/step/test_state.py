@@ -147,7 +147,7 @@ def test_a_step_that_writes_nan_from_finite_gradients_is_bad():
     assert_same(values(model.weights), before)
 
 
-@only_on("tensorflow", lacks="build inside its traced step")
+@only_on("tensorflow", lacks="eager step that builds the model")
 def test_a_bad_first_batch_keeps_what_build_assigned():
     class Pretrained(layers.Dense):
         def build(self, shape):
@@ -191,7 +191,7 @@ def test_only_a_step_that_writes_weights_copies_them(cls, monkeypatch):
     assert any(copies) == (cls is SharpnessAware)
 
 
-def test_a_monitor_does_not_claim_what_it_cannot_take_back():
+def test_a_monitor_does_not_claim_what_it_cannot_undo():
     model = dense_model()
     pairs = [(ops.full(weight.shape, np.nan), weight) for weight in model.weights]
     with (

@@ -26,7 +26,7 @@ def _graph_of(function: Any) -> Any:
     """The graph of Keras' latest trace, or `None` if no plain fit has traced the step."""
     if not inspect.isfunction(function):
         return None
-    step = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")
+    step: Any = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")
     step = inspect.unwrap(step, stop=lambda wrapper: hasattr(wrapper, "get_concrete_function"))
     if not hasattr(step, "get_concrete_function"):
         return None

@@ -153,10 +153,8 @@ class TensorFlowRunner(Runner):
         # Each output costs Python time, so the gradients leave as one. XLA has no such type, and
         # beside a GPU TensorFlow places its op on the CPU, and would copy them there.
         is_cpu_graph = not (self.is_eager or model.jit_compile or ops.has_accelerator())
-        if contents["gradients"] and is_cpu_graph:
-            contents["gradients"] = tf.experimental.Optional.from_value(
-                tuple(contents["gradients"])
-            )
+        if is_cpu_graph and (gradients := tuple(contents["gradients"])):
+            contents["gradients"] = tf.experimental.Optional.from_value(gradients)
         return packed
 
     def _run_fused(self, iterator: Any, limit: Tensor) -> Any:
