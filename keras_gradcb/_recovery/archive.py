@@ -5,8 +5,6 @@ The zip format has checksums, and nothing in the file is a pickle.
 
 import json
 import os
-import shutil
-import tempfile
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +18,6 @@ FORMAT = 2
 NAME = "gradcb_backup.npz"
 _NEXT, _PREVIOUS = f"{NAME}.part", f"{NAME}.bkp"
 FILES = _PREVIOUS, _NEXT, NAME
-_CHUNK = 1 << 24  # Bytes that are copied to or from a URL at once.
 
 
 class DamagedBackup(OSError):
@@ -35,7 +32,10 @@ def save(folder: str, state: dict[str, Any], keeps_previous: bool) -> None:
     arrays["index"] = np.frombuffer(index.encode(), np.uint8)
     files = storage.files_at(folder)
     files.makedirs(folder)
-    _write(f"{folder}/{_NEXT}", arrays)
+    with storage.on_disk(f"{folder}/{_NEXT}", "wb") as path, open(path, "wb") as file:
+        np.savez(file, **arrays)
+        file.flush()
+        os.fsync(file.fileno())
     if keeps_previous and storage.is_file(f"{folder}/{NAME}"):
         files.rename(f"{folder}/{NAME}", f"{folder}/{_PREVIOUS}", overwrite=True)
     files.rename(f"{folder}/{_NEXT}", f"{folder}/{NAME}", overwrite=True)
@@ -67,24 +67,8 @@ def repair(folder: str, loaded: dict[str, Any]) -> None:
         storage.files_at(folder).rename(f"{folder}/{name}", f"{folder}/{NAME}", overwrite=True)
 
 
-def _write(path: str, arrays: dict[str, Any]) -> None:
-    """A zip file needs random access, so one at a URL goes through a local copy."""
-    with tempfile.TemporaryFile() if storage.is_remote(path) else open(path, "wb") as file:
-        np.savez(file, **arrays)
-        file.flush()
-        os.fsync(file.fileno())
-        if storage.is_remote(path):
-            file.seek(0)
-            with storage.open_file(path, "wb") as remote:
-                shutil.copyfileobj(file, remote, _CHUNK)
-
-
 def _read(path: str) -> dict[str, Any]:
-    with tempfile.TemporaryFile() if storage.is_remote(path) else open(path, "rb") as file:
-        if storage.is_remote(path):
-            with storage.open_file(path, "rb") as remote:
-                shutil.copyfileobj(remote, file, _CHUNK)
-            file.seek(0)
+    with storage.on_disk(path, "rb") as local, open(local, "rb") as file:
         try:
             arrays = np.load(file, allow_pickle=False)
             index = json.loads(arrays["index"].tobytes())
