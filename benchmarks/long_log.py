@@ -3,39 +3,50 @@
 The callback is fed made-up results, of 20 variables and with a spike in every 1,000 steps.
 """
 
-import os
+import dataclasses
 import tempfile
 import time
 import tracemalloc
+from pathlib import Path
 
+import keras
 import numpy as np
 
 import keras_gradcb as gradcb
-from keras_gradcb._fit.console import Console
-from keras_gradcb._fit.run import Logs
-from keras_gradcb._log import files, reader, tags
+from keras_gradcb._log import reader, tags
 
-NAMES = [f"layer{i // 2}/{('kernel', 'bias')[i % 2]}" for i in range(20)]
+
+class KeepResult(gradcb.GradientCallback):
+    def on_gradient_result(self, result):
+        self.result = result
 
 
 def write(folder, steps):
-    board, random = gradcb.GradientTensorBoard(folder, histogram_freq=0), np.random.default_rng(0)
-    board.gradient_run = gradcb.GradientRun(None, Console(0), logs := Logs(), lambda: None)
-    board._gradcb_on_train_begin()
-    variables = dict.fromkeys(NAMES)
-    for step in range(1, steps + 1):
-        values = random.uniform(1, 2, len(NAMES)) * (100 if step % 1000 == 500 else 1)
-        norms, norm = dict(zip(NAMES, values.tolist(), strict=True)), np.linalg.norm(values)
-        fields = norms, norm, values.sum(), {}, {}, (), (), 1.0, None, None, variables, {}
-        result = gradcb.GradientResult(True, True, 32, *fields, step, 0, 0, {"adam": 1e-3})
-        board.on_gradient_result(result)
-    logs.all[0].flush()
+    model = keras.Sequential([keras.Input([1]), *(keras.layers.Dense(1) for _ in range(10))])
+    model.compile("adam")
+    board, first = gradcb.GradientTensorBoard(folder, histogram_freq=0), KeepResult()
+    random = np.random.default_rng(0)
+    with gradcb.GradientMonitor(model, [board, first]) as monitor:
+        # One real step opens the log, and its result is the template for the others.
+        monitor.update([(keras.ops.ones(w.shape), w) for w in model.trainable_weights], loss=1.0)
+        names = list(first.result.norms)
+        for step in range(2, steps + 1):
+            values = random.uniform(1, 2, len(names)) * (100 if step % 1000 == 500 else 1)
+            result = dataclasses.replace(
+                first.result,
+                step=step,
+                norms=dict(zip(names, values.tolist(), strict=True)),
+                global_norm=np.linalg.norm(values),
+                summed_norm=values.sum(),
+            )
+            board.gradient_run.step = step
+            board.on_gradient_result(result)
 
 
 def measure(steps):
     with tempfile.TemporaryDirectory() as folder:
         write(folder, steps)
-        (path,) = files.event_files(files.run_folder(folder))
+        (path,) = map(str, Path(folder).rglob("*tfevents*"))
         tracemalloc.start()
         log = gradcb.read_log(folder)
         kept, peak = tracemalloc.get_traced_memory()
@@ -46,7 +57,7 @@ def measure(steps):
         extra = sum(
             len(value) for tag in (tags.LAYERS, tags.EVENTS) for value in others[tag].values
         )
-        size = os.path.getsize(path)
+        size = Path(path).stat().st_size
     print(
         f"{steps:,} steps: {size / 1e6:.0f} MB, with pictures and events at {extra / size:.1%}; "
         f"{len(log.scalars[tags.PEAK][0])} points of the peak norm; read in {seconds:.1f} s, at a "
