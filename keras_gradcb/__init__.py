@@ -1,12 +1,12 @@
 """See, check and act on the gradients of any Keras 3 `fit`."""
 
 from keras_gradcb._analysis.compute import compute_gradients
-from keras_gradcb._analysis.diagnosis import Diagnosis, diagnose
 from keras_gradcb._analysis.origin import Origin, locate_nonfinite
 from keras_gradcb._analysis.survey.result import GradientSurvey
 from keras_gradcb._analysis.survey.run import survey_gradients
 from keras_gradcb._analysis.terms.marks import loss_term
 from keras_gradcb._analysis.terms.result import LossGradients, loss_gradients
+from keras_gradcb._diagnosis import Diagnosis, Evidence, Finding, diagnose
 from keras_gradcb._fit.connect import always
 from keras_gradcb._fit.request import GradientRequest
 from keras_gradcb._fit.run import GradientRun
@@ -30,6 +30,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Diagnosis",
     "DivergenceError",
+    "Evidence",
+    "Finding",
     "GradientAutoClip",
     "GradientBackupAndRestore",
     "GradientCallback",

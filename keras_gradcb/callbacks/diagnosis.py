@@ -1,12 +1,13 @@
 """Diagnoses a model while it trains."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from keras_gradcb._analysis.data import as_tensors, copy_to_host
-from keras_gradcb._analysis.diagnosis import Diagnosis, Finding, Watch
-from keras_gradcb._analysis.diagnosis.records import LayerRecord
-from keras_gradcb._analysis.diagnosis.result import describe
+from keras_gradcb._diagnosis import Check, Checklist, Diagnosis, Finding, FitDiagnoser
+from keras_gradcb._diagnosis.records import LayerRecord
+from keras_gradcb._diagnosis.report.result import describe
 from keras_gradcb._log.tags import EVENTS
 from keras_gradcb._step import Batch
 from keras_gradcb._utils import arguments
@@ -17,13 +18,15 @@ class GradientDiagnosis(GradientCallback):
     """Runs `diagnose` during `fit`, and prints each finding when it first appears.
 
     This catches what only training brings about, such as ReLUs killed by a high learning rate,
-    a loss that has run away, or one that stays put under tiny updates. It looks at a batch that
+    a loss that has diverged, or one that stays flat under tiny updates. It looks at a batch that
     `fit` trains on, so it takes none away and changes nothing.
 
     Args:
         epoch_freq: Diagnose at the start, and after every `epoch_freq` epochs. With `"auto"`:
             at the start, after epochs 1, 2, 4, 8 and so on, and after the last.
         verbose: 1 prints the findings; 0 is silent.
+        checks: Checks of your own, as in `diagnose`. Their `Evidence` also has the fit's `history`.
+        ignore: Kinds of finding to leave out, as in `diagnose`.
 
     Attributes:
         diagnosis: The latest `Diagnosis`, or `None` before the first.
@@ -39,22 +42,30 @@ class GradientDiagnosis(GradientCallback):
     True
     """
 
-    def __init__(self, epoch_freq: int | str = "auto", *, verbose: int = 1) -> None:
+    def __init__(
+        self,
+        epoch_freq: int | str = "auto",
+        *,
+        verbose: int = 1,
+        checks: Sequence[Check] = (),
+        ignore: Sequence[str] = (),
+    ) -> None:
         super().__init__()
         self.epoch_freq = arguments.integer_or("epoch_freq", epoch_freq, "auto", 1)
         self.verbose = arguments.choice("verbose", verbose, (0, 1))
+        self._checklist = Checklist(checks, ignore)
         self.__reset()
 
     def __reset(self) -> None:
         self.diagnosis: Diagnosis | None = None
         self._batch: Batch = None
-        self.__watch = Watch()
+        self._diagnoser = FitDiagnoser()
         self._epochs_done = 0
         self._is_current = False
         self._announced: set[tuple[str, str, str | None]] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_batch": None, "_GradientDiagnosis__watch": Watch()}
+        return super().__getstate__() | {"_batch": None, "_diagnoser": FitDiagnoser()}
 
     @always
     def on_train_begin(self, logs: dict | None = None) -> None:
@@ -65,7 +76,7 @@ class GradientDiagnosis(GradientCallback):
 
     def on_gradient_result(self, result: GradientResult) -> None:
         if result.applied and result.completes_step and result.loss is not None:
-            self.__watch.note(result.loss)
+            self._diagnoser.history.add_step(result.loss)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         super().on_epoch_end(epoch, logs)
@@ -81,7 +92,7 @@ class GradientDiagnosis(GradientCallback):
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         if self.epoch_freq == "auto" and not self._is_current:
             self._diagnose("at the end of training")
-        self._batch, self.__watch = None, Watch()
+        self._batch, self._diagnoser = None, FitDiagnoser()
         super().on_train_end(logs)
 
     def get_backup_state(self) -> dict[str, Any]:
@@ -89,7 +100,7 @@ class GradientDiagnosis(GradientCallback):
             "diagnosis": self.diagnosis and dataclasses.asdict(self.diagnosis),
             "is_current": self._is_current,
             "batch": copy_to_host(self._batch),
-            "watch": self.__watch.get_state(self.model),
+            "watch": self._diagnoser.history.get_state(self.model),
             "epochs_done": self._epochs_done,
             "announced": list(self._announced),
         }
@@ -101,7 +112,7 @@ class GradientDiagnosis(GradientCallback):
             self.diagnosis = Diagnosis(**{**saved, "findings": findings, "layers": layers})
         self._batch, self._is_current = as_tensors(state["batch"]), state["is_current"]
         self._epochs_done, self._announced = state["epochs_done"], set(state["announced"])
-        self.__watch.set_state(self.model, state["watch"])
+        self._diagnoser.history.set_state(self.model, state["watch"])
 
     def _on_batch(self, batch: Batch) -> None:
         # The first batch is a full one, and findings then differ only by training.
@@ -111,7 +122,8 @@ class GradientDiagnosis(GradientCallback):
     def _diagnose(self, when: str, is_early: bool = False) -> None:
         if self._batch is None or self._is_frozen():
             return
-        self.diagnosis = self.__watch.diagnose(self.model, self._batch, is_early)
+        self._diagnoser.history.is_early = is_early
+        self.diagnosis = self._diagnoser.diagnose(self.model, self._batch, self._checklist)
         self._is_current = True
         new = [f for f in self.diagnosis.findings if _identity(f) not in self._announced]
         self._announced.update(map(_identity, new))

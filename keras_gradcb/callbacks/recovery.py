@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from keras_gradcb._analysis.data import as_numpy
-from keras_gradcb._analysis.diagnosis import Diagnosis, diagnose
+from keras_gradcb._diagnosis import Diagnosis, diagnose
 from keras_gradcb._log.tags import EVENTS
 from keras_gradcb._recovery import divergence, keras_callbacks
 from keras_gradcb._recovery.incidents import Incident, IncidentLog, describe

@@ -1,0 +1,12 @@
+"""Says why a model does not train.
+
+`evidence/` measures, and `checks/` concludes, with one file for each kind of finding. `checklist`
+runs the checks, `ranking` puts causes before their effects, and `report/` shows the result. `run`
+holds `diagnose`, and its counterpart for a running fit.
+"""
+
+from keras_gradcb._diagnosis.checklist import Checklist
+from keras_gradcb._diagnosis.evidence import Evidence
+from keras_gradcb._diagnosis.records import Check, Finding
+from keras_gradcb._diagnosis.report.result import Diagnosis
+from keras_gradcb._diagnosis.run import FitDiagnoser, diagnose

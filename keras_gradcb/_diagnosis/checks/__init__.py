@@ -1,0 +1,46 @@
+"""The built-in checks. A file is named after its kind, and its docstring is that kind's section of
+docs/findings.md. Files that begin with `_` hold what several kinds share.
+
+To register a check, add its `file.function` to one of these lists, ahead of its effects.
+"""
+
+# What goes wrong inside the layers. A problem hides the findings before and after its layer, and
+# among equals the first wins: a dead layer also makes the gradient vanish.
+SYMPTOMS = [
+    "disconnected.normalizing_one_value",
+    "vanishing.across_padding",
+    "dead.check",
+    "saturated.hidden_layers",
+    "exploding.outputs",
+    "saturated.last_layers",
+    "vanishing.to_zero",
+    "disconnected.cut_off",
+    "exploding.through_time",
+    "exploding.through_depth",
+    "vanishing.through_depth",
+    "exploding.steps",
+    "disconnected.unused",
+    "short_memory.check",
+]
+# A NaN or Inf spoils those measurements, so the first finding of these takes their place.
+SYMPTOMS_OF_NAN = ["exploding.until_overflow", "nonfinite.in_model"]
+# Causes that one step shows. After a failed fit, these and the symptoms are also checked with the
+# initial weights.
+CAUSES_IN_A_STEP = [
+    "nonfinite.in_data",
+    "loss_mismatch.check",
+    "unscaled.check",
+    "exploding.unbounded_state",
+    "learning_rate.unusual",
+    "learning_rate.overshooting",
+]
+# Causes that are checked once, with all other evidence at hand. If in doubt, add yours at the end.
+CAUSES_IN_A_RUN = [
+    "learning_rate.grown_kernels",
+    "learning_rate.damaged_layers",
+    "imbalance.check",
+    "learning_rate.diverging_fit",
+    "learning_rate.stalled_fit",
+    "learning_rate.in_trial",
+    "no_signal.check",
+]

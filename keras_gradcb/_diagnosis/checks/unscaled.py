@@ -1,0 +1,209 @@
+"""The inputs or the targets are far from a size of about 1.
+
+Inputs are judged where they reach the first trainable layer, so token ids, and pixels ahead of a
+`Rescaling`, are left alone. So is a model that has learned.
+
+| Evidence | Why there |
+| --- | --- |
+| Inputs with an RMS over {_advice.LARGE_RMS:g} that saturate a layer or make SGD overshoot; over
+  {LARGE} if the outputs start far worse than a constant; over {HUGE_INPUTS:,} | Adam copes with
+  moderately large inputs, so size alone is no evidence |
+| Inputs that differ by under {TINY_INPUTS} | The weights would have to grow 50-fold |
+| Half of the features vary by under {TINY_INPUTS}, and the widest by {UNEVEN:,} times more | The
+  widest drowns the others |
+| Targets with an RMS over {HUGE_TARGETS:,}; over {LARGE} if SGD's step exceeds the weights, or Adam
+  needs over {MANY_STEPS:,} steps to get there from a tanh | Targets in the hundreds mostly train.
+  Adam's step does not grow with the error |
+| Targets with an RMS under {TINY_TARGETS} | One update changes the outputs by more |
+"""
+
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+
+from keras_gradcb._diagnosis.checks import _advice, exploding, saturated
+from keras_gradcb._diagnosis.evidence import Evidence, LayerGraph, ModelOutput, Node, TensorStats
+from keras_gradcb._diagnosis.evidence.loss_form import LOGARITHMIC, RELATIVE
+from keras_gradcb._diagnosis.records import Finding
+from keras_gradcb._utils.rounding import significant
+
+LEADS_TO = ("saturated", "exploding", "vanishing", "dead", "nonfinite")
+
+LARGE, HUGE_INPUTS, HUGE_TARGETS = 25, 1_000, 10_000
+TINY_INPUTS, TINY_TARGETS = 0.02, 1e-3
+NEGLIGIBLE = 1e-5  # Inputs that differ by less are a problem with any optimizer.
+UNEVEN, MANY_STEPS = 1_000, 3_000
+# Outputs start far off at so many times a constant's squared error, or the targets' mean square.
+WORSE_THAN_CONSTANT, LARGER_THAN_TARGETS = 1.3, 9
+_STANDARDIZE = "`keras.layers.Normalization()` as the first layer, after its `adapt(np.asarray(x))`"
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    """At most one finding for the inputs, and one for the targets."""
+    if evidence.has_learned:
+        return
+    inputs = (
+        _tiny(evidence, n, n.input) or _large(evidence, n, n.input) or _uneven(n, n.input)
+        for n in evidence.graph.entries()
+        if n.input and np.isfinite(n.input.rms) and _takes_the_data(n)
+    )
+    targets = (_targets(evidence, o) for o in evidence.outputs if o.form.family == "distance")
+    for found in inputs, targets:
+        yield from sorted(filter(None, found), key=lambda finding: finding.severity == "note")[:1]
+
+
+def _takes_the_data(node: Node) -> bool:
+    """False for token ids, and behind a frozen network, whose features have their own scale."""
+    before = [n.operation for n in node.ancestors() if getattr(n.operation, "weights", ())]
+    is_first = all(isinstance(layer, keras.layers.Normalization) for layer in before)
+    return is_first and not isinstance(node.operation, keras.layers.Embedding)
+
+
+def _is_normalized(node: Node) -> bool:
+    after_activation = (n for c in node.consumers if not c.weights for n in c.consumers)
+    return any(other.normalizes for other in (node, *node.consumers, *after_activation))
+
+
+def _scaler(graph: LayerGraph, node: Node) -> Node | None:
+    """The last layer before this one that changes the inputs' range tenfold."""
+    for other in reversed(graph.before(node)):
+        if other.input and other.output:
+            before, after = other.input.ranges.max(), other.output.ranges.max()
+            if max(before, after) > 10 * min(before, after):
+                return other
+    return None
+
+
+def _tiny(evidence: Evidence, node: Node, inputs: TensorStats) -> Finding | None:
+    width = float(inputs.ranges.max())
+    is_constant = width == 0 and inputs.rms > 0  # Such as a decoder's start.
+    if width >= TINY_INPUTS or inputs.shape[0] < 2 or is_constant:
+        return None
+    message = f"The values that reach '{node.path}' differ by {width:.2g} at most."
+    severity = "problem" if evidence.updates.is_sgd or width < NEGLIGIBLE else "warning"
+    severity = "note" if _is_normalized(node) or len(evidence.graph.entries()) > 1 else severity
+    if (scaler := _scaler(evidence.graph, node)) and scaler.input:
+        message += (
+            f" They are rescaled twice: those that reach '{scaler.path}' already differ by only "
+            f"{scaler.input.ranges.max():.2g}."
+        )
+        fix = f"Scale once: remove '{scaler.path}', or the division that comes before it."
+        return Finding("unscaled", severity, scaler.path, message, fix)
+    fix = f"Look for a division that is made twice. Otherwise, use {_STANDARDIZE}."
+    if width == 0:
+        fix = "They are all zero: look for an integer division or a cast in their preparation."
+    return Finding("unscaled", severity, None, message, fix)
+
+
+def _large(evidence: Evidence, node: Node, inputs: TensorStats) -> Finding | None:
+    if inputs.rms <= _advice.LARGE_RMS or node.normalizes or not _harms(evidence, node, inputs.rms):
+        return None
+    message = (
+        f"The values that reach '{node.path}' have an RMS of {inputs.rms:.3g}, not of about 1."
+    )
+    sizes, is_image = inputs.sizes[inputs.sizes > 0], len(inputs.shape) > 3
+    if not is_image and sizes.max() > 30 * sizes.min():
+        message += f" The features' own sizes run from {sizes.min():.2g} to {sizes.max():.2g}."
+    fix = f"Standardize the inputs: use {_STANDARDIZE}."
+    if is_image and inputs.ranges.max() <= 255:
+        fix = "Scale the pixels: put `keras.layers.Rescaling(1 / 255)` first."
+    scaler, layer = _scaler(evidence.graph, node), None
+    for other in evidence.graph.before(node):
+        if isinstance(other.operation, keras.layers.Normalization):
+            layer, fix = (
+                other.path,
+                f"Call `adapt(np.asarray(x))` on '{other.path}', and compile again.",
+            )
+        elif isinstance(other.operation, keras.layers.Rescaling) or other is scaler:
+            layer, fix = other.path, f"Set the scale of '{other.path}' so that it gives about 1."
+    return Finding("unscaled", "warning", layer, message, fix)
+
+
+def _harms(evidence: Evidence, node: Node, size: float) -> bool:
+    """Whether inputs of this RMS can be seen to do harm."""
+    if size > LARGE and not _is_normalized(node):
+        is_flat = any((other.record.saturated or 0) > 0.5 for other in (node, *node.consumers))
+        if size > HUGE_INPUTS or is_flat or any(map(_starts_far_off, evidence.outputs)):
+            return True
+    if (limit := exploding.stable_rate(evidence)) is not None:
+        # The stable rate falls with the square of the inputs' size.
+        return limit * size**2 > evidence.learning_rate or size > LARGE
+    return not evidence.origin and saturated.is_present(evidence)
+
+
+def _starts_far_off(output: ModelOutput) -> bool:
+    """Whether the outputs are much worse than a constant: sure and wrong, or too large."""
+    if output.form.family == "distance":
+        mean_square = np.mean(output.y_pred.astype("float64") ** 2)
+        return bool(mean_square > LARGER_THAN_TARGETS * output.target_rms**2)
+    return output.error is not None and output.error > WORSE_THAN_CONSTANT
+
+
+def _uneven(node: Node, inputs: TensorStats) -> Finding | None:
+    ranges = inputs.ranges[inputs.ranges > 0]
+    if len(inputs.shape) > 3 or ranges.size < 2 or node.normalizes:
+        return None
+    small = float(np.quantile(ranges, 0.5, method="lower"))
+    if ranges.max() < UNEVEN * small or small > TINY_INPUTS:
+        return None
+    message = (
+        f"Half of the features that reach '{node.path}' vary by {small:.2g} or less, and the "
+        f"widest by {ranges.max():.2g}, which drowns them."
+    )
+    return Finding("unscaled", "warning", None, message, f"Standardize each: use {_STANDARDIZE}.")
+
+
+def _targets(evidence: Evidence, output: ModelOutput) -> Finding | None:
+    if not (harm := _harm_of_targets(evidence, output)):
+        return None
+    size, typical = output.target_rms, float(np.quantile(np.abs(output.targets), 0.9))
+    message = f"The targets of '{output.layer}' have an RMS of {size:.3g}"
+    # Centred targets would be negative or near zero, which some losses and outputs cannot take.
+    keeps_sign = (
+        output.function in (*LOGARITHMIC, RELATIVE) or output.range and output.range.low >= 0
+    )
+    scaled = "y / np.abs(y).mean()" if keeps_sign else "(y - y.mean()) / y.std()"
+    fix = f"Train on `{scaled}`, and undo that on the predictions."
+    if 10 * typical < size and size > LARGE:
+        message += f", though nine in ten are under {typical:.2g}"
+        logarithm = "" if keeps_sign else ", or take their logarithm"
+        fix = f"Look for placeholders such as -9999{logarithm}. {fix}"
+    severity = "problem" if size > 100 * HUGE_TARGETS else "warning"
+    return Finding("unscaled", severity, None, message + harm, fix)
+
+
+def _harm_of_targets(evidence: Evidence, output: ModelOutput) -> str | None:
+    """The end of a sentence that says what their size does, if it does harm."""
+    size, last = output.target_rms, output.node.last_weighted()
+    if size > HUGE_TARGETS:
+        return ", not of about 1."
+    if output.targets.std() > 0 and size < TINY_TARGETS and (output.error or 0) > 100:
+        return ", far less than one update changes the outputs."
+    is_deep = any(node.weights for layer in last for node in layer.ancestors())
+    if size < LARGE or evidence.updates.optimizer is None or not is_deep:
+        return None
+    if exploding.step_exceeds_weights(evidence) and exploding.stable_rate(evidence) is None:
+        return ", so the first step of SGD is longer than the weights themselves."
+    if (
+        evidence.step.has_several_losses
+        or (steps := _steps_to_reach(evidence, last, size)) <= MANY_STEPS
+    ):
+        return None
+    return (
+        f". What feeds it lies between -1 and 1, so at this learning rate its weights need about "
+        f"{steps:,.0f} steps to get there. Meanwhile it predicts one value."
+    )
+
+
+def _steps_to_reach(evidence: Evidence, last: list[Node], size: float) -> float:
+    """Adam and its kin move each weight by the same amount, however large the error."""
+    feeders, updates = [node for layer in last for node in layer.sources], evidence.updates
+    while len(feeders) == 1 and not feeders[0].weights and not feeders[0].record.activation:
+        feeders = feeders[0].sources
+    is_bounded = feeders and all(n.record.activation in ("tanh", "sigmoid") for n in feeders)
+    if not is_bounded or updates.is_sgd or not updates.learning_rate or updates.warms_up:
+        return 0.0
+    needed = size / max(layer.input.shape[-1] if layer.input else 1 for layer in last)
+    step = updates.size(needed, size)
+    return significant(needed / step, 2) if step > 0 else 0.0

@@ -1,0 +1,10 @@
+"""What can be measured of a model and its data. Nothing here decides that something is wrong."""
+
+from keras_gradcb._diagnosis.evidence.evidence import Evidence
+from keras_gradcb._diagnosis.evidence.graph import LayerGraph, Node, closure
+from keras_gradcb._diagnosis.evidence.history import FitHistory
+from keras_gradcb._diagnosis.evidence.output_range import OutputRange, sums_to_one
+from keras_gradcb._diagnosis.evidence.outputs import ModelOutput
+from keras_gradcb._diagnosis.evidence.sample import Sample
+from keras_gradcb._diagnosis.evidence.tensors import RELUS, SQUASHES, TensorStats
+from keras_gradcb._diagnosis.evidence.trial import Trial, safest

@@ -1,0 +1,285 @@
+"""The one object through which every check sees a model and its data."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import keras
+
+from keras_gradcb._analysis.data import as_numpy, check_model
+from keras_gradcb._analysis.fresh import CannotClone, Values, fresh_values, holding
+from keras_gradcb._analysis.origin import Origin, locate_in_batch
+from keras_gradcb._analysis.trial import NoLoss, trial_run
+from keras_gradcb._diagnosis.evidence.graph import LayerGraph
+from keras_gradcb._diagnosis.evidence.history import FitHistory
+from keras_gradcb._diagnosis.evidence.layers import RecordedStep
+from keras_gradcb._diagnosis.evidence.outputs import LEARNED, ModelOutput, find_outputs
+from keras_gradcb._diagnosis.evidence.sample import Sample, draw_sample
+from keras_gradcb._diagnosis.evidence.tensors import rms, values
+from keras_gradcb._diagnosis.evidence.terms import LossTerms, measure_terms
+from keras_gradcb._diagnosis.evidence.trial import Trial
+from keras_gradcb._diagnosis.evidence.updates import Updates, has_trained, is_distributed
+from keras_gradcb._diagnosis.records import LayerRecord
+from keras_gradcb._step import array_norm
+from keras_gradcb._utils import arguments
+
+T = TypeVar("T")
+
+
+def _measured(measure: Callable[["Evidence"], T]) -> functools.cached_property[T]:
+    """A field that is measured when it is first read, with the evidence's own weights."""
+
+    @functools.wraps(measure)
+    def with_its_weights(evidence: "Evidence") -> T:
+        with evidence.weights_in_place():
+            return measure(evidence)
+
+    return functools.cached_property(with_its_weights)
+
+
+class Evidence:
+    """What a check can know of a model and its data.
+
+    `diagnose` and `GradientDiagnosis` give one to each check, built-in or your own. It is
+    read-only, and measures a field when a check first reads it. Most fields come from one training
+    step that changes nothing. Make one yourself to try a check out.
+
+    Args:
+        model: A compiled model.
+        x: Inputs, in any form that `fit` takes.
+        y: Targets, as in `fit`.
+        sample_weight: Weights of the rows, as in `fit`.
+        batch_size: The most rows of arrays to put in the batch.
+        trial_steps: The length of each run in `trial`, or 0 for no trial.
+
+    Attributes:
+        model: The Keras model.
+        x: The inputs of the batch that was examined, as NumPy arrays.
+        y: Its targets, or `None`.
+        loss: Its loss. `None` if a custom `train_step` shows none.
+        layers: One record for each call of a layer, as in `Diagnosis.layers`.
+        outputs: One record for each output that a Keras loss takes. It has the `layer` that makes
+            it, the `loss_name`, the loss's `y_true` and `y_pred` as NumPy arrays, and an `error`.
+        error: The best output's squared error over that of the best constant, or `None`.
+        has_learned: Whether `error` is under 0.7.
+        gradient_norm: The global norm of the gradient.
+        learning_rate: The present rate, or 0 without an optimizer.
+        is_trained: Whether the optimizer has made an update.
+        origin: The `Origin` of a NaN, an Inf or an impossible label in the step, or `None`.
+        initial: For a trained model, the `Evidence` from before training: from the start of the
+            fit, or with freshly initialized weights. Otherwise `None`.
+        trial: The trial, whose `runs` are as in `Diagnosis.trials`, or `None`.
+        history: In a fit, its `steps` so far, its `first_losses` and its latest `losses`, up to 20
+            of each. Otherwise `None`.
+
+    Example:
+
+    >>> def tiny_batch(evidence):
+    ...     if len(evidence.x) < 8:
+    ...         yield Finding("tiny_batch", "note", None, "The batch is tiny.", "Use more rows.")
+    >>> model = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)])
+    >>> model.compile("sgd", "mse")
+    >>> evidence = Evidence(model, np.ones((4, 4)), np.ones((4, 1)))
+    >>> [finding.kind for finding in tiny_batch(evidence)]
+    ['tiny_batch']
+    """
+
+    model: keras.Model
+    sample: Sample
+    gaps: list[str]  # A sentence on each thing that was asked for and could not be measured.
+    history: FitHistory | None = None
+    compiles = True  # False for one of many steps, which share what eager ops have compiled.
+    _trial_steps = 0
+
+    def __init__(
+        self,
+        model: keras.Model,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        batch_size: int = 128,
+        trial_steps: int = 0,
+    ) -> None:
+        arguments.integer("batch_size", batch_size, 1)
+        arguments.integer("trial_steps", trial_steps, 0)
+        check_model(model)
+        sample = draw_sample(model, x, y, sample_weight, batch_size, trial_steps)
+        gaps = [] if trial_steps else ["No trial was run."]
+        vars(self).update(model=model, sample=sample, gaps=gaps, _trial_steps=trial_steps)
+
+    @classmethod
+    def of(cls, model: keras.Model, sample: Sample, **known: Any) -> "Evidence":
+        """The evidence of a batch at hand. The fields in `known` are given, not measured."""
+        evidence = cls.__new__(cls)
+        vars(evidence).update(model=model, sample=sample, gaps=[], **known)
+        return evidence
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"Evidence is read-only, as all checks share it. Received: {name}")
+
+    @contextlib.contextmanager
+    def weights_in_place(self) -> Iterator[None]:
+        """Gives the model, for a while, the fresh weights that an `initial` evidence is about."""
+        weights = vars(self).pop("_weights", [])  # So that a nested use has nothing to swap.
+        try:
+            with holding(weights) if weights else contextlib.nullcontext():
+                yield
+        finally:
+            vars(self)["_weights"] = weights
+
+    def measure_weights(self) -> tuple[Any, ...]:
+        """Takes the measurements that are compared later, before training changes the weights."""
+        return self.kernel_sizes, self.weights_norm, self.terms, self.graph, self.outputs
+
+    # One training step
+
+    @_measured
+    def step(self) -> RecordedStep:
+        return RecordedStep(self.model, self.sample.batch, self.compiles)
+
+    @property
+    def x(self) -> Any:
+        return as_numpy(self.sample.batch)[0]
+
+    @property
+    def y(self) -> Any:
+        return as_numpy(self.sample.batch)[1]
+
+    @property
+    def loss(self) -> float | None:
+        return self.step.recording.loss
+
+    @property
+    def gradient_norm(self) -> float:
+        return math.hypot(*self.step.norms.values())
+
+    @_measured
+    def graph(self) -> LayerGraph:
+        return self.step.graph()
+
+    @property
+    def layers(self) -> tuple[LayerRecord, ...]:
+        return tuple(node.record for node in self.graph.nodes)
+
+    @_measured
+    def outputs(self) -> tuple[ModelOutput, ...]:
+        return find_outputs(self.step)
+
+    @property
+    def error(self) -> float | None:
+        return min((out.error for out in self.outputs if out.error is not None), default=None)
+
+    @property
+    def has_learned(self) -> bool:
+        return self.error is not None and self.error < LEARNED
+
+    @_measured
+    def target_rms(self) -> float:
+        """That of the largest targets, or 0 if they are class labels."""
+        return max([self.step.target_rms(), *(output.target_rms for output in self.outputs)])
+
+    @_measured
+    def dropped_weights(self) -> set[int]:
+        """The `id`s of the weights that got no gradient in the step, and did in a repeat of it."""
+        return self.step.dropped_weights()
+
+    @_measured
+    def terms(self) -> LossTerms | None:
+        return measure_terms(self.step, self.outputs, self.is_trained)
+
+    # Values that are not valid
+
+    @_measured
+    def origin(self) -> Origin | None:
+        is_valid = self.step.recording.finite and not self.step.has_invalid_labels
+        return None if is_valid else locate_in_batch(self.model, self.sample.batch)
+
+    @property
+    def has_bad_batch(self) -> bool:
+        """Whether a NaN, an Inf or an impossible label in this batch reaches the loss."""
+        return self.origin is not None and self.origin.phase in ("inputs", "targets")
+
+    @_measured
+    def suspects(self) -> list["Evidence"]:
+        """The evidence of batches with the data's other odd rows, up to the first that is bad.
+
+        Odd rows count only if they do harm, as a model may fill in or mask what is missing.
+        """
+        found = []
+        for sample in self.sample.suspects(self.outputs):
+            found.append(Evidence.of(self.model, sample, suspects=[], compiles=False))
+            if found[-1].has_bad_batch:
+                break
+        return found
+
+    @property
+    def has_bad_data(self) -> bool:
+        has_empty_batch = self.sample.empty_batch is not None
+        return any(each.has_bad_batch for each in [*self.suspects, self]) or has_empty_batch
+
+    # The weights and the optimizer
+
+    @functools.cached_property
+    def is_trained(self) -> bool:
+        return has_trained(self.model)
+
+    @functools.cached_property
+    def updates(self) -> Updates:
+        return Updates(self.model)
+
+    @property
+    def learning_rate(self) -> float:
+        return self.updates.learning_rate
+
+    @_measured
+    def kernel_sizes(self) -> dict[int, float]:
+        """The RMS of each trainable kernel or embedding, by `id`."""
+        return {id(w): rms(values(w)) for w in self.model.trainable_weights if len(w.shape) > 1}
+
+    @_measured
+    def weights_norm(self) -> float:
+        return math.hypot(*(array_norm(values(w)) for w in self.model.trainable_weights))
+
+    # Other weights, and training
+
+    @functools.cached_property
+    def _fresh_weights(self) -> Values | None:
+        try:
+            return fresh_values(self.model)
+        except CannotClone as error:
+            self.gaps.append(f"{error} So nothing was compared with fresh weights.")
+            return None
+
+    @functools.cached_property
+    def initial(self) -> "Evidence | None":
+        if not self.is_trained or self._fresh_weights is None:
+            return None
+        same = {"history": self.history, "compiles": self.compiles}
+        other = {"_weights": self._fresh_weights, "is_trained": False, "suspects": []}
+        return Evidence.of(self.model, self.sample, **same, **other)
+
+    @functools.cached_property
+    def trial(self) -> Trial | None:
+        return self.run_trial(other_rates=True)
+
+    def run_trial(self, other_rates: bool) -> Trial | None:
+        if not self._trial_steps:
+            return None
+        if self.has_bad_data or self.step.has_invalid_labels:
+            reason = "the data must be fixed first"
+        elif self.updates.optimizer is None:
+            reason = "the model was compiled without an optimizer"
+        elif is_distributed(self.model):
+            reason = "the model was built in a `tf.distribute` scope. Build it outside for one"
+        else:
+            batches, is_trained = self.sample.trial_batches(self._trial_steps), self.is_trained
+            with contextlib.suppress(NoLoss), trial_run(self.model, batches[0]) as runner:
+                trial = Trial(runner, self.updates.optimizer, batches, self._trial_steps)
+                trial.run(other_rates, is_trained, lambda: self._fresh_weights)
+                return trial
+            reason = 'the step logs no "loss" to judge it by'
+        self.gaps.append(f"No trial was run, as {reason}.")
+        return None

@@ -1,0 +1,163 @@
+"""Draws from the user's data: a batch, suspect rows, and a trial's batches."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_gradcb._analysis.data import read_batches
+from keras_gradcb._analysis.rows import NOT_FINITE, Table, Test, numbers
+from keras_gradcb._diagnosis.evidence.outputs import ModelOutput
+from keras_gradcb._keras import internals
+from keras_gradcb._step import Batch
+from keras_gradcb._utils.names import count
+
+FEWEST_ROWS = 16
+_MOST_ACTIVATIONS = 1 << 25  # Of a batch: an eager step keeps them all.
+_MOST_POOLED = 1 << 26  # Elements of all the batches of a trial.
+_MOST_SUSPECT_BATCHES = 4
+_FEWEST_TO_SPLIT = 64  # From so many rows on, a trial holds a quarter of them out.
+_BINARY_SLACK = 0.1  # How far outside 0 to 1 a binary label must be to be suspect.
+
+
+class Sample:
+    """One batch.
+
+    Attributes:
+        rows: The user's numbers for its rows, if it comes from arrays.
+        scope: In words, which part of the data was looked at.
+        empty_batch: The index of a batch of the data that has no rows.
+    """
+
+    scope = ""
+    empty_batch: int | None = None
+
+    def __init__(self, batch: Batch, rows: np.ndarray | None = None) -> None:
+        self.batch, self.rows, self.size = batch, rows, count_rows(batch)
+        self._pool = [batch]
+
+    def suspects(self, outputs: Sequence[ModelOutput]) -> Iterator["Sample"]:
+        """Batches that hold the data's other rows with NaN, Inf or impossible labels."""
+        return iter(())
+
+    def trial_batches(self, steps: int) -> list[Batch]:
+        return self._pool
+
+
+class DatasetSample(Sample):
+    """From data that comes in batches of its own. Only the first are read."""
+
+    def __init__(self, batches: Iterator[Batch], data: Any, trial_steps: int) -> None:
+        filled = (batch for index, batch in enumerate(batches) if self._is_filled(batch, index))
+        if (first := next(filled, None)) is None:
+            raise ValueError("The data must hold at least one sample. Received: x with none")
+        super().__init__(first)
+        if trial_steps:
+            # Batches of another shape would each compile the step again.
+            size = sum(math.prod(n or 1 for n in shape) for shape in _shapes(first))
+            further = itertools.islice(filled, _pool_length(trial_steps, size) - 1)
+            self._pool += [batch for batch in further if _shapes(batch) == _shapes(first)]
+        # A length that is one too large shows in the last batch.
+        if isinstance(data, keras.utils.PyDataset) and data.num_batches:
+            self._is_filled(data[data.num_batches - 1], data.num_batches - 1)
+        self.scope = f"the first batch, of {count(self.size, 'row')}"
+
+    def _is_filled(self, batch: Batch, index: int) -> bool:
+        if count_rows(batch) == 0 and self.empty_batch is None:
+            self.empty_batch = index
+        return count_rows(batch) > 0
+
+
+class ArraySample(Sample):
+    """From across all rows of arrays, which may be sorted by class."""
+
+    rows: np.ndarray
+
+    def __init__(self, model: keras.Model, table: Table, batch_size: int) -> None:
+        self._table = table
+        self._is_fixed = any(getattr(layer, "batch_shape", (None,))[0] for layer in _all(model))
+        self._size = batch_size if self._is_fixed else min(batch_size, _affordable(model, table))
+        rows = table.spread(self._size)
+        super().__init__(table.batches(rows)[0], rows)
+        self.scope = f"{len(rows)} rows from across all {table.length:,}"
+        if len(rows) == table.length:
+            self.scope = f"all {count(table.length, 'row')}"
+
+    def suspects(self, outputs: Sequence[ModelOutput]) -> Iterator[Sample]:
+        table, size = self._table, len(self.rows)
+        if size == table.length:
+            return
+        label_tests = [list(self._label_tests(array, outputs)) for array in table.arrays]
+        pairs = zip(table.arrays, label_tests, strict=True)
+        found = [table.find(array, [*NOT_FINITE, *tests]) for array, tests in pairs]
+        faults = "NaN, Inf and impossible labels" if any(label_tests) else "NaN and Inf"
+        if None in found:
+            self.scope += f", and searched for {faults} only in arrays that hold numbers alone"
+        else:
+            self.scope += f", and searched all for {faults}"
+        left = sorted(set().union(*filter(None, found)).difference(self.rows))
+        for start in range(0, min(len(left), _MOST_SUSPECT_BATCHES * size), size):
+            suspects = left[start : start + size]
+            rows = np.sort(np.concatenate([suspects, self.rows[len(suspects) :]]))
+            yield Sample(table.batches(rows)[0], rows)
+
+    def _label_tests(self, array: Any, outputs: Sequence[ModelOutput]) -> Iterator[Test]:
+        """The array is known as a loss's targets by its values in the batch."""
+        is_target = any(array is target for target in self._table.targets)
+        if not is_target or (values := numbers(array, self.rows)) is None:
+            return
+        for output in outputs:
+            given = output.y_true if output.call.labels is None else output.call.labels
+            if np.array_equal(given.ravel(), np.ravel(values), equal_nan=True):
+                if output.call.classes:
+                    yield lambda labels, call=output.call: ~call.are_valid(labels)  # type: ignore[misc]
+                elif output.form.family == "binary":
+                    yield lambda labels: np.abs(labels - 0.5) > 0.5 + _BINARY_SLACK
+
+    def trial_batches(self, steps: int) -> list[Batch]:
+        length = self._table.length
+        # Small data is split too, so that a part of it can be held out.
+        size = min(
+            self._size, length if self._is_fixed or length < _FEWEST_TO_SPLIT else length // 4
+        )
+        batches = min(length // size, _pool_length(steps, size * self._table.row_size()))
+        rows = np.random.default_rng(0).permutation(self._table.spread(batches * size))
+        return self._table.batches(rows, size)
+
+
+def draw_sample(
+    model: keras.Model, x: Any, y: Any, sample_weight: Any, batch_size: int, trial_steps: int
+) -> Sample:
+    if table := Table.of(x, y, sample_weight):
+        return ArraySample(model, table, batch_size)
+    with read_batches(x, y, sample_weight, batch_size) as (batches, _):
+        return DatasetSample(batches, x, trial_steps)
+
+
+def count_rows(batch: Batch) -> int:
+    return next((shape[0] for shape in _shapes(batch) if shape), 1)
+
+
+def _all(model: keras.Model) -> list[keras.Layer]:
+    return internals.layers(model, include_self=False)
+
+
+def _shapes(batch: Batch) -> list[tuple]:
+    return [tuple(getattr(leaf, "shape", ())) for leaf in keras.tree.flatten(batch)]
+
+
+def _pool_length(steps: int, batch_elements: int) -> int:
+    return min(steps + 4, max(_MOST_POOLED // max(batch_elements, 1), 5))
+
+
+def _affordable(model: keras.Model, table: Table) -> int:
+    """The rows whose activations fit the budget: a power of two, and enough for a diagnosis."""
+    layers = _all(model)
+    outputs = keras.tree.flatten([getattr(layer, "output", []) for layer in layers])
+    known = sum(math.prod(size or 1 for size in output.shape[1:]) for output in outputs)
+    # Without a graph, each layer's output is taken to be as large as the data.
+    per_row = max(known, table.row_size() * len(layers), 1)
+    return max(1 << max(_MOST_ACTIVATIONS // per_row, 1).bit_length() - 1, FEWEST_ROWS)

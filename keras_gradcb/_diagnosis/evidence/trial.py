@@ -1,0 +1,218 @@
+"""Makes trial runs at several learning rates, and measures what each has learned."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_gradcb._analysis.data import preserving_generators
+from keras_gradcb._analysis.fresh import Values
+from keras_gradcb._analysis.trial import TrialRun
+from keras_gradcb._backend import backend
+from keras_gradcb._diagnosis.evidence.sample import count_rows
+from keras_gradcb._diagnosis.records import TrialRecord
+from keras_gradcb._keras import optimizers
+from keras_gradcb._stats.loss_curve import trend
+from keras_gradcb._step import Batch
+from keras_gradcb._utils.names import count
+from keras_gradcb._utils.rounding import significant
+
+MEMORIZED = 0.25  # The score from which a run has fitted its own rows.
+CLEAR_SIGNAL = 3  # Standard deviations by which held-out targets must fit better than shuffled.
+# That test needs so many held-out rows, and so many of them outside the most common class.
+FEWEST_HELD_OUT, FEWEST_UNCOMMON = 64, 24
+_SHUFFLES = 24
+# A search of rates ends so many powers of ten from the model's own, or at this rate.
+_MOST_DECADES, _HIGHEST_RATE = 6, 10
+# As shares of the loss: a rate is better, a loss has not moved, and a loss has clearly fallen.
+_GAIN, _FLAT, _CLEAR_FALL = 0.05, 0.005, 0.1
+_DIVERGED = 1e6  # A run ends once its loss is so many times the first.
+
+
+class Trial:
+    """All trial runs of one diagnosis.
+
+    Up to four batches are held out and never trained on, so what helps there is no memorizing.
+
+    Attributes:
+        runs: Every run, in order.
+        present: The search of rates from the model's weights. Its first run has the model's rate.
+        fresh: The same from fresh weights, if it was needed and possible.
+        memorized: A run that fitted its own rows, or `None`.
+        signal: By how many standard deviations the held-out rows' own targets fit better than
+            shuffled ones, in the best run.
+    """
+
+    def __init__(self, run: TrialRun, optimizer: Any, batches: Sequence[Batch], steps: int) -> None:
+        self._run, self.steps = run, steps
+        self.runs: list[TrialRecord] = []
+        self.present: list[TrialRecord] = []
+        self.fresh: list[TrialRecord] = []
+        self.memorized: TrialRecord | None = None
+        self.signal = -math.inf
+        self._held_out = list(batches[::4][:4]) if len(batches) > 1 else []
+        self._trained = [b for b in batches if not any(b is held for held in self._held_out)]
+        self._rate = max(optimizers.rate_at(optimizer, s) for s in (0, steps // 2, steps - 1))
+        self._has_targets = _shuffled(batches[0], 0) is not None
+        self.held_out_rows = sum(map(count_rows, self._held_out)) if self._has_targets else 0
+        # A rare class leaves few rows that a shuffle changes, and then the test has no power.
+        kinds = Counter(row for b in self._held_out if self._has_targets for row in _targets(b))
+        uncommon = kinds.total() - max(kinds.values(), default=0)
+        self._has_power = self.held_out_rows >= FEWEST_HELD_OUT and uncommon >= FEWEST_UNCOMMON
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether no rate got the model to learn from its present weights."""
+        return not any(run.has_learned for run in self.present)
+
+    @property
+    def search(self) -> list[TrialRecord]:
+        """The runs that tell most of the rate. Weights that are stuck tell nothing."""
+        return self.fresh if self.is_stuck and self.fresh else self.present
+
+    @property
+    def lacks_signal(self) -> bool:
+        return self._has_power and self.signal < CLEAR_SIGNAL
+
+    @property
+    def only_memorizes(self) -> bool:
+        return self.memorized is not None and self.lacks_signal
+
+    def run(self, other_rates: bool, is_trained: bool, fresh: Callable[[], Values | None]) -> None:
+        if not other_rates:
+            self._run_once(1.0, None)
+            return
+        self.present = self._search_rates(None)
+        self.memorized = self._memorize(self.present, None)
+        # A trained model has seen the held-out rows too, so only fresh weights tell of a signal.
+        if (is_trained or self.is_stuck and not self.memorized) and (weights := fresh()):
+            self.signal = -math.inf
+            if self.present[0].has_learned:
+                self.fresh = [self._run_once(1.0, weights)]
+            else:
+                self.fresh = self._search_rates(weights)
+            self.memorized = self._memorize(self.fresh, weights)
+
+    def summary(self) -> str:
+        text = f"In a trial of {count(self.steps, 'step')} the loss {self.runs[0].outcome} at the "
+        text += "model's own rate."
+        if not self.present:
+            return f"{text} No other rate was tried, as the loss must be fixed first."
+        rates = sorted(run.learning_rate for run in self.runs)
+        text += f" It made {len(rates)} runs, at rates from {rates[0]:.2g} to {rates[-1]:.2g}."
+        if self.only_memorizes:
+            return text
+        if self.is_stuck and self.search[0].has_learned:
+            text += " No rate helped from the model's weights, and fresh ones learned: start again."
+        elif not any(r.has_learned or _trend(r, _CLEAR_FALL) == "falling" for r in self.search):
+            text += f" No rate got the model to learn in {self.steps} steps."
+        return text
+
+    def _search_rates(self, fresh: Values | None) -> list[TrialRecord]:
+        """The model's own rate, and then tenfold steps down and up for as long as they gain."""
+        runs = [self._run_once(1.0, fresh)]
+        for direction in (-1,) if runs[0].has_risen else (-1, 1):
+            for decades in range(1, _MOST_DECADES + 1):
+                best, is_solved = min(r.loss_after for r in runs), any(r.has_learned for r in runs)
+                runs.append(last := self._run_once(10.0 ** (direction * decades), fresh))
+                gains = last.loss_after < best - _GAIN * abs(min(best, last.loss_before))
+                is_flat = _trend(last, _FLAT) == "flat" or not math.isfinite(last.loss_before)
+                is_top = last.has_risen or last.learning_rate >= _HIGHEST_RATE
+                is_done = not gains and (is_solved or (is_flat if direction < 0 else is_top))
+                if is_done or direction > 0 and runs[0].has_learned:
+                    break
+        return runs
+
+    def _memorize(self, runs: Sequence[TrialRecord], fresh: Values | None) -> TrialRecord | None:
+        """A run that fitted its own rows. If none did and there is no signal, repeats one batch."""
+        if (best := max(runs, key=lambda run: run.score)).score > MEMORIZED:
+            return best
+        if self.lacks_signal:
+            # The lowest loss may be that of a model that a high rate has collapsed to a constant.
+            lowest = safest(runs).factor if any(run.fall > 0 for run in runs) else 1.0
+            for factor in lowest, 10 * lowest:
+                if (run := self._run_once(factor, fresh, one_batch=True)).score > MEMORIZED:
+                    return run
+        return None
+
+    def _run_once(
+        self, factor: float, fresh: Values | None, one_batch: bool = False
+    ) -> TrialRecord:
+        batches = self._trained[:1] if one_batch else self._trained
+        scored = batches[:2]
+        self._run.restart(fresh)
+        before = float(self._run.losses(scored).mean())
+        self._run.restart(fresh)
+        with preserving_generators():  # Each run draws the same noise.
+            losses = tuple(self._train(batches, factor, before))
+        after, score = math.inf, 0.0
+        if len(losses) == self.steps and math.isfinite(now := self._run.losses(scored).mean()):
+            after, reference = float(now), before
+            if self._has_targets:
+                reference = float(self._run.losses([_shuffled(b, 0) for b in scored]).mean())
+            score = (reference - after) / max(abs(reference), abs(after), 1e-30)
+            if self.held_out_rows and self.signal < CLEAR_SIGNAL:
+                self.signal = max(self.signal, self._held_out_signal())
+        rate, is_fresh = significant(self._rate * factor, 6), fresh is not None
+        run = TrialRecord(rate, losses, is_fresh, one_batch, factor, before, after, score)
+        self.runs.append(run)
+        return run
+
+    def _train(self, batches: Sequence[Batch], factor: float, before: float) -> list[float]:
+        bar = keras.utils.Progbar(self.steps, stateful_metrics=["learning_rate", "loss"])
+        losses: list[float] = []
+        for step in range(self.steps):
+            losses.append(loss := self._run.step(batches[step % len(batches)], factor))
+            has_diverged = not abs(loss) < _DIVERGED * max(abs(before), 1.0)
+            shown = [("learning_rate", self._rate * factor), ("loss", loss)]
+            bar.update(step + 1, shown, finalize=has_diverged or step + 1 == self.steps)
+            if has_diverged:
+                break
+        return losses
+
+    def _held_out_signal(self) -> float:
+        """A permutation test. Overfitting raises the held-out loss, but both sides of this."""
+        own = self._run.losses(self._held_out)
+        seeds = range(_SHUFFLES // len(own))
+        chance = np.array(
+            [self._run.losses([_shuffled(b, s) for b in self._held_out]) for s in seeds]
+        )
+        noise = math.sqrt(chance.var(axis=0, ddof=1).sum()) + 1e-5 * abs(own.sum())
+        signal = (chance.mean(axis=0) - own).sum() / noise if noise > 0 else 0.0
+        return float(signal) if math.isfinite(signal) else 0.0
+
+
+def safest(runs: Sequence[TrialRecord], near: float = 0.9) -> TrialRecord:
+    """The run at the lowest rate whose loss fell by over `near` times the most that any did."""
+    fallen = [run for run in runs if run.fall > 0]
+    most = max(run.fall for run in fallen)
+    return min((run for run in fallen if run.fall > near * most), key=lambda run: run.factor)
+
+
+def _trend(run: TrialRecord, tolerance: float) -> str:
+    return trend(run.loss_before, run.loss_after, tolerance)
+
+
+def _targets(batch: Batch) -> list[tuple[bytes, ...]]:
+    arrays = [backend().to_numpy(t) for t in keras.tree.flatten(batch[1]) if t is not None]
+    return [tuple(np.asarray(part).tobytes() for part in row) for row in zip(*arrays, strict=True)]
+
+
+def _shuffled(batch: Batch, seed: int) -> Batch | None:
+    """The batch with its targets and their weights in another order, if it has any by row."""
+    _, *others = batch if isinstance(batch, tuple | list) else (batch,)
+    rows, leaves = count_rows(batch), [t for t in keras.tree.flatten(others) if t is not None]
+    by_row = all(keras.ops.is_tensor(t) and tuple(t.shape[:1]) == (rows,) for t in leaves)
+    if not leaves or others[0] is None or not by_row or rows < 2:
+        return None
+    order = np.random.default_rng(seed + 1).permutation(rows)
+
+    def reordered(tensor: Any) -> Any:
+        if tensor is None:
+            return None
+        return keras.ops.convert_to_tensor(backend().to_numpy(tensor)[order], tensor.dtype)
+
+    return type(batch)([batch[0], *keras.tree.map_structure(reordered, others)])

@@ -1,0 +1,70 @@
+"""What the optimizer will do to the weights."""
+
+import math
+from typing import Any
+
+import keras
+
+from keras_gradcb._analysis.updates import update_size
+from keras_gradcb._backend import backend
+from keras_gradcb._keras import optimizers, private
+
+# A schedule warms up if its rate is more than twice the present one at any of these steps.
+_LATER_STEPS = [4**power for power in range(1, 10)]
+
+
+def has_trained(model: keras.Model) -> bool:
+    backend().sync(model)
+    counters = (optimizers.call_counter(o).value for o in optimizers.optimizers_of(model))
+    return any(backend().to_numpy(counter) > 0 for counter in counters)
+
+
+def is_distributed(model: keras.Model) -> bool:
+    return private(model, "_distribute_strategy", None) is not None
+
+
+class Updates:
+    """The optimizer of a model.
+
+    Attributes:
+        weights: The weights of each optimizer. There are several only in a `MultiOptimizer`.
+        optimizer: The one that trains the most parameters, or `None`. A rate of 0 trains none.
+        is_sgd: Whether its steps follow the gradient's size. Adam and its kin divide by that.
+        clips: Whether it clips the gradient.
+        is_plain_sgd: Whether unclipped SGD trains the whole model.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self._is_distributed = is_distributed(model)
+        self.weights: dict[Any, list[keras.Variable]] = {}
+        if (compiled := getattr(model, "optimizer", None)) is not None:
+            for weight in model.trainable_weights:
+                self.weights.setdefault(optimizers.updater_of(compiled, weight), []).append(weight)
+        self.optimizer: Any = max(self.weights, key=self._parameters_trained, default=None)
+        self.is_sgd = isinstance(self.optimizer, keras.optimizers.SGD)
+        self.clips = self.optimizer is not None and optimizers.clips(self.optimizer)
+        self.is_plain_sgd = self.is_sgd and len(self.weights) == 1 and not self.clips
+
+    def _parameters_trained(self, optimizer: Any) -> int:
+        sizes = (math.prod(weight.shape) for weight in self.weights[optimizer])
+        return sum(sizes) if optimizers.rate_at(optimizer) else 0
+
+    @property
+    def learning_rate(self) -> float:
+        return 0.0 if self.optimizer is None else optimizers.rate_at(self.optimizer)
+
+    @property
+    def warms_up(self) -> bool:
+        """Whether a schedule, or the optimizer's own warm-up, is going to raise the rate."""
+        steps = getattr(self.optimizer, "warmup_steps", 0)
+        if steps and 2 * keras.ops.convert_to_numpy(self.optimizer.iterations) < steps:
+            return True
+        later = (optimizers.rate_at(self.optimizer, step) for step in _LATER_STEPS)
+        return any(rate > 2 * self.learning_rate for rate in later)
+
+    def size(self, weight_rms: float, gradient_rms: float) -> float:
+        """The RMS of one update of a kernel, given its own RMS and that of its gradient."""
+        if optimizers.is_from_keras(self.optimizer) and not self._is_distributed:
+            return update_size(self.optimizer, weight_rms, gradient_rms)
+        # Running a user's optimizer may have side effects, and a replicated one waits for others.
+        return self.learning_rate * (gradient_rms if self.is_sgd else 1.0)

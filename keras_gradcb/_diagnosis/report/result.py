@@ -1,0 +1,134 @@
+"""The result of `diagnose`, and the ways to look at it."""
+
+import functools
+import os
+import re
+import textwrap
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from keras_gradcb._diagnosis.records import Finding, LayerRecord, TrialRecord
+from keras_gradcb._diagnosis.report import graph, marks, page, plot
+from keras_gradcb._utils import pages
+from keras_gradcb._utils.names import count
+
+_WRAPPER = textwrap.TextWrapper(86, break_long_words=False, break_on_hyphens=False)
+_WITHOUT_A_TRIAL = (
+    "That does not show a wrong learning rate, or labels that do not belong to their inputs: to "
+    "test for those, call `diagnose` with `trial_steps=200`."
+)
+_AFTER_A_TRIAL = (
+    "If a run still fails, watch it with GradientDiagnosis and GradientNaNCheck. "
+    "Some faults show only late."
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """What `diagnose` found. Print it, or leave it as the last line of a notebook cell.
+
+    Attributes:
+        model_name: The model's name.
+        loss: The loss on the batch, or `None` if the step shows none.
+        findings: The `Finding`s: the most severe first, and causes before their effects.
+        layers: One record for each call of a layer, from input to output, with its `name`, `type`,
+            `activation`, `inputs`, `output_shape`, `output_rms`, `gradient_norm`,
+            `weight_gradient_norm`, `dead`, `saturated` and `memory`. `pandas.DataFrame` takes them.
+        trials: One record for each trial run, with its `learning_rate`, its `losses`, and whether
+            it had `fresh` weights or repeated `one_batch`.
+        scope: In words, what was looked at. A result without findings clears nothing else.
+
+    Example:
+
+    ```python
+    diagnosis = gradcb.diagnose(model, x, y)
+    for finding in diagnosis.findings:
+        print(finding.kind, finding.advice)
+    diagnosis.save("diagnosis.html")
+    ```
+    """
+
+    model_name: str
+    loss: float | None
+    findings: tuple[Finding, ...]
+    layers: tuple[LayerRecord, ...]
+    trials: tuple[TrialRecord, ...] = ()
+    scope: str = "Looked at one training step."
+    _wanted_a_trial: bool = False
+
+    @property
+    def healthy(self) -> bool:
+        """Whether no finding has the severity `"problem"`."""
+        return all(finding.severity != "problem" for finding in self.findings)
+
+    @property
+    def _marks(self) -> marks.Marks:
+        return marks.mark_layers(self.layers, self.findings)
+
+    def plot(self) -> Any:
+        """Returns a Matplotlib figure of the gradient and the outputs by depth, on log scales."""
+        return plot.flow_figure(self.layers, self._marks)
+
+    def plot_graph(self) -> Any:
+        """Returns the layer graph as a `pydot.Dot`, with the faulty layers in red."""
+        return graph.layer_graph(self.layers, self._marks)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the verdict, the pictures and the table as one self-contained HTML page.
+
+        The page says so if it must leave out the graph (Graphviz, pydot) or the plots (Matplotlib).
+
+        Args:
+            path: The file to write.
+        """
+        text = pages.document(f"Diagnosis of {self.model_name}", self._repr_html_())
+        Path(path).write_text(text, encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        trials = functools.partial(plot.trials_figure, self.trials)
+        parts = [
+            f"<h2>{escape(self._headline())}</h2>",
+            *map(page.finding_box, self.findings),
+            page.paragraph(self._closing()),
+            pages.plot(trials, "The loss in each trial run") if self.trials else "",
+            pages.plot(self.plot, "Gradient flow by depth"),
+            f"<h3>Layer graph</h3>{page.graph(self.layers, self._marks)}",
+            f"<h3>Measurements</h3>{page.table(self.layers, self._marks)}",
+        ]
+        return pages.fragment(parts)
+
+    def _headline(self) -> str:
+        severities = [finding.severity for finding in self.findings]
+        counts = [count(n, s) for s in ("problem", "warning") if (n := severities.count(s))]
+        name = f"'{self.model_name}'"
+        verdict = f"No fault found in model {name}"
+        if counts:
+            verdict = f"Model {name} has {' and '.join(counts)}"
+        loss = "" if self.loss is None else f", loss {self.loss:.4g}"
+        return f"{verdict} ({count(len(self.layers), 'layer')}{loss})."
+
+    def _closing(self) -> str:
+        if any(finding.severity != "note" for finding in self.findings):
+            return self.scope
+        return f"{self.scope} {_AFTER_A_TRIAL if self._wanted_a_trial else _WITHOUT_A_TRIAL}"
+
+    def __str__(self) -> str:
+        closing = _wrap(self._closing())
+        return "\n".join([self._headline(), *map(describe, self.findings), *closing])
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def describe(finding: Finding) -> str:
+    """A finding as a short paragraph for the terminal."""
+    lines = [*_wrap(finding.message), *_wrap(finding.advice)]
+    return "\n  ".join([f"{finding.severity.capitalize()}: {finding.title}", *lines])
+
+
+def _wrap(text: str) -> list[str]:
+    """Code stays on one line, to be copied."""
+    glued = re.sub("`.*?`", lambda code: code[0].replace(" ", "\0"), text)
+    return [line.replace("\0", " ") for line in _WRAPPER.wrap(glued)]
