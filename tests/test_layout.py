@@ -14,7 +14,17 @@ TREES = {
     for path in PACKAGE.rglob("*.py")
 }
 LAYERS = ["__init__", "__main__", "_monitor", "callbacks", "_summary", "_recovery"]
-LAYERS += ["_analysis", "_fit", "_log", "_stats", "_backend", "_step", "_keras", "_utils"]
+LAYERS += [
+    "_diagnosis",
+    "_analysis",
+    "_fit",
+    "_log",
+    "_stats",
+    "_backend",
+    "_step",
+    "_keras",
+    "_utils",
+]
 
 
 def imports(tree):

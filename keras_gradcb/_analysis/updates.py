@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.fresh import Values
+from keras_gradcb._analysis.saved_state import Values
 from keras_gradcb._backend import backend
 from keras_gradcb._keras import internals, optimizers
 

@@ -74,21 +74,21 @@ def test_a_warm_up_by_a_callback_is_left_alone(first, capsys):
 
 
 @on_one_backend
-def test_kernels_that_grow_while_the_loss_falls_are_not_wrecked(capsys):
+def test_kernels_that_grow_while_the_loss_falls_have_not_diverged(capsys):
     model = tasks.build(layers.Dense(1), optimizer="sgd")
     train(model, tasks.X, 150 + 40 * tasks.VALUES, 2, gradcb.GradientDiagnosis())
     assert capsys.readouterr().out == ""
 
 
 @on_one_backend
-@pytest.mark.parametrize("runs_away", [True, False], ids=["steady growth", "one bad row"])
-def test_a_loss_that_runs_away(runs_away):
+@pytest.mark.parametrize("diverges", [True, False], ids=["steady growth", "one bad row"])
+def test_a_loss_that_diverges(diverges):
     # The curvature is about 2.5, so descent is unstable from a rate of 0.8 on.
-    model = tasks.build(layers.Dense(1), optimizer=keras.optimizers.SGD(1.0 if runs_away else 1e-4))
+    model = tasks.build(layers.Dense(1), optimizer=keras.optimizers.SGD(1.0 if diverges else 1e-4))
     y, callback = tasks.VALUES.copy(), gradcb.GradientDiagnosis(verbose=0)
-    y[-1] = y[-1] if runs_away else 100
+    y[-1] = y[-1] if diverges else 100
     model.fit(tasks.X, y, epochs=3, shuffle=False, callbacks=[callback], verbose=0)
-    assert any("run away" in f.message for f in callback.diagnosis.findings) == runs_away
+    assert any("loss has diverged" in f.message for f in callback.diagnosis.findings) == diverges
 
 
 @pytest.mark.parametrize(("epoch_freq", "expected"), [("auto", [1, 2, 4, 5]), (3, [3])])

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import keras
 
 from keras_gradcb._analysis.data import as_numpy, check_model
-from keras_gradcb._analysis.fresh import CannotClone, Values, fresh_values, holding
+from keras_gradcb._analysis.fresh import CannotClone, fresh_values, holding
 from keras_gradcb._analysis.origin import Origin, locate_in_batch
+from keras_gradcb._analysis.saved_state import Values
 from keras_gradcb._analysis.trial import NoLoss, trial_run
 from keras_gradcb._diagnosis.evidence.graph import LayerGraph
 from keras_gradcb._diagnosis.evidence.history import FitHistory

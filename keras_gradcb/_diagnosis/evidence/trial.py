@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_gradcb._analysis.data import preserving_generators
-from keras_gradcb._analysis.fresh import Values
+from keras_gradcb._analysis.saved_state import Values
 from keras_gradcb._analysis.trial import TrialRun
 from keras_gradcb._backend import backend
 from keras_gradcb._diagnosis.evidence.sample import count_rows

@@ -30,7 +30,7 @@ def test_a_trial_has_the_losses_of_a_fit(name):
     model = mlp(optimizer=getattr(optimizers, name)(0.01))
     x, y = X[:32], VALUES[:32]
     diagnosis = gradcb.diagnose(model, x, y, trial_steps=3)
-    assert "blew up" not in diagnosis.scope and not model.optimizer.built
+    assert "diverged" not in diagnosis.scope and not model.optimizer.built
     model.optimizer.build(model.trainable_weights)
     losses = train(model, x, y, 4)
     assert diagnosis.trials[0].losses == pytest.approx(losses[:3], rel=1e-3)

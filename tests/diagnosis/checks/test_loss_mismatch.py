@@ -146,7 +146,7 @@ def cases(table):
 
 
 @pytest.mark.parametrize("case", cases(MISFITS))
-def test_a_misfit_is_named_with_the_line_to_write(case):
+def test_a_mismatch_is_named_with_the_line_to_write(case):
     (units, activation, *last), loss, y, said, advised = case
     (finding,) = accused(mlp(units, activation, *map(after, last), loss=loss), X, y)
     assert (finding.kind, finding.layer) == ("loss_mismatch", "last" if last else "head")

@@ -30,7 +30,7 @@ def imbalances(*arguments):
     return [f for f in gradcb.diagnose(*arguments).findings if f.kind == "imbalance"]
 
 
-def test_a_swamped_head_is_named_and_its_advice_mends_it():
+def test_a_swamped_head_is_named_and_its_advice_fixes_it():
     model = heads()
     first = accused(model, X, Y)[0]
     assert (first.kind, first.severity, first.layer) == ("imbalance", "problem", "kind")
@@ -59,7 +59,7 @@ def decayed(factor):
 
 @on_one_backend
 @pytest.mark.parametrize("epochs", [0, 10])
-def test_a_regularizer_that_swamps_the_data_and_a_usual_one(epochs):
+def test_a_regularizer_that_swamps_the_data_and_a_typical_one(epochs):
     strong, usual = decayed(1.0), decayed(1e-3)
     if epochs:
         assert train(strong, X, IDS, epochs)[-1] > 1.3 > 0.5 > train(usual, X, IDS, epochs)[-1]

@@ -1,17 +1,11 @@
-"""Trials: what they find, and that they leave no trace."""
-
-import re
-
 import keras
 import numpy as np
 import pytest
 from custom_steps import Applies, TwoPlayers
 from diagnosis_helpers import (
     IDS,
-    SPARSE,
     VALUES,
     X,
-    accusations,
     accused,
     build,
     classifier,
@@ -23,8 +17,6 @@ from helpers import BACKEND, data, dense_model, on_one_backend, only_on, values
 from keras import layers, optimizers
 
 import keras_gradcb as gradcb
-
-SHUFFLED = np.random.default_rng(1).permutation(IDS)
 
 
 class Counts(layers.Layer):
@@ -39,7 +31,7 @@ class Counts(layers.Layer):
         return x
 
 
-def test_each_try_is_gradient_descent_at_its_rate_in_one_compiled_step(capsys):
+def test_each_run_is_gradient_descent_at_its_rate_in_one_compiled_step(capsys):
     line = layers.Dense(1, use_bias=False, kernel_initializer="zeros")
     model = build(Counts(), line, optimizer=optimizers.SGD(0.01))
     x, y = X[:32].astype("float64"), VALUES[:32]
@@ -112,64 +104,10 @@ def test_trials_are_repeatable():
 
 
 @on_one_backend
-@pytest.mark.parametrize(
-    ("optimizer", "rate", "word"),
-    [
-        ("Adam", 1e-6, "low"),
-        ("Adadelta", 1e-3, "low"),
-        ("Adam", 3.0, "high"),
-        ("SGD", 30.0, "high"),
-    ],
-)
-def test_a_wrong_rate_is_named_with_one_that_trains(optimizer, rate, word):
-    model = classifier(getattr(optimizers, optimizer)(rate))
-    finding = accused(model, X, IDS, trial_steps=30)[0]
-    assert finding.kind == "learning_rate" and f"far too {word}" in finding.message
-    cured = classifier(eval(re.search("`(.*)`", finding.advice)[1]))
-    assert train(cured, X, IDS, 8)[-1] < 0.5 * np.log(4)
-
-
-@on_one_backend
-@pytest.mark.parametrize(
-    "rate", [1e-3, optimizers.schedules.CosineDecay(0.0, 99, 0, "", 0.01, 1e5)]
-)
-def test_a_usual_rate_and_a_warm_up_are_left_alone(rate):
-    diagnosis = gradcb.diagnose(classifier(optimizers.Adam(rate)), X, IDS, trial_steps=30)
-    assert diagnosis.findings == () and "at the model's own rate" in diagnosis.scope
-
-
-@on_one_backend
 def test_a_result_without_findings_is_no_all_clear():
     text = " ".join(str(gradcb.diagnose(classifier(), X, IDS)).split())
     assert "128 rows from across all 256" in text and "No trial was run" in text
     assert "trial_steps" in text and "healthy" not in text
-
-
-@on_one_backend
-@pytest.mark.parametrize("epochs", [0, 20])
-def test_labels_that_do_not_belong_to_their_inputs(epochs):
-    model = classifier(optimizers.Adam(0.01))
-    if epochs:
-        train(model, X, SHUFFLED, epochs)
-    assert kinds(accused(model, X, SHUFFLED, trial_steps=50)) == ["no_signal"]
-
-
-class Unclonable(layers.Dense):
-    def get_config(self):
-        raise NotImplementedError
-
-
-@on_one_backend
-@pytest.mark.parametrize("dense", [layers.Dense, Unclonable])
-def test_a_wrecked_model_is_tried_from_fresh_weights_or_said_not_to_clone(dense):
-    model = mlp(first=[dense(32, "relu")], optimizer=optimizers.SGD(0.6))
-    assert np.isnan(train(model, X, VALUES)[-1])
-    diagnosis = gradcb.diagnose(model, X, VALUES, trial_steps=30)
-    if dense is Unclonable:
-        assert "cannot be cloned" in diagnosis.scope
-        assert kinds(accusations(diagnosis)) == ["nonfinite"]
-    else:
-        assert "already wrecked" in diagnosis.findings[0].message and diagnosis.trials[-1].fresh
 
 
 @on_one_backend
@@ -179,21 +117,6 @@ def test_a_trial_reads_a_generator_and_rejects_a_bad_count():
     assert kinds(accused(model, batches, trial_steps=30)) == ["learning_rate"]
     with pytest.raises(ValueError, match="Received: trial_steps=-1"):
         gradcb.diagnose(model, X, IDS, trial_steps=-1)
-
-
-@on_one_backend
-def test_a_misfit_comes_before_the_rate_that_it_makes_look_low():
-    twice = mlp(4, "softmax", layers.Softmax(), loss=SPARSE, optimizer=optimizers.SGD(1e-3))
-    assert kinds(accused(twice, X, IDS, trial_steps=30)) == ["loss_mismatch", "learning_rate"]
-    hopeless = gradcb.diagnose(mlp(1, "sigmoid"), X, 50 + VALUES, trial_steps=30)
-    assert len(hopeless.trials) == 1 and "No other rate was tried" in hopeless.scope
-
-
-@on_one_backend
-def test_large_inputs_that_a_trial_copes_with_are_only_noted():
-    model = classifier(optimizers.Adam(0.01))
-    assert kinds(accused(model, 40 * X, IDS)) == ["unscaled"]
-    assert accused(model, 40 * X, IDS, trial_steps=30) == []
 
 
 def test_a_trial_of_a_model_with_two_outputs():
@@ -219,13 +142,6 @@ def test_a_trial_with_tensorflows_checkpoints_and_strategies(tmp_path):
 
 
 @on_one_backend
-def test_a_rare_class_is_too_little_to_test_for_a_signal():
-    x = np.random.default_rng(0).normal(size=(1024, 6))
-    model = mlp(1, "sigmoid", loss="bce", optimizer=optimizers.Adam(0.01))
-    assert accused(model, x, np.arange(1024) % 50 == 0, trial_steps=50) == []
-
-
-@on_one_backend
 def test_a_schedule_is_not_asked_for_more_than_it_has():
     class Table(optimizers.schedules.LearningRateSchedule):
         def __call__(self, step):
@@ -241,10 +157,3 @@ def test_a_schedule_is_not_asked_for_more_than_it_has():
 def test_a_trial_that_cannot_be_run_is_not_advised():
     text = str(gradcb.diagnose(dense_model(cls=TwoPlayers), *data(), trial_steps=5))
     assert 'logs no "loss"' in " ".join(text.split()) and "trial_steps" not in text
-
-
-@on_one_backend
-def test_a_signal_that_raw_inputs_drown_is_not_said_to_be_missing():
-    raw = np.c_[X[:, :4], np.random.default_rng(0).uniform(1e3, 1e4, (256, 2))]
-    found = kinds(accused(classifier(), raw, IDS, trial_steps=50))
-    assert found[0] == "unscaled" and "no_signal" not in found

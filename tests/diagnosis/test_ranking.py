@@ -55,11 +55,11 @@ def test_the_same_cause_before_and_after(name):
 
 
 @on_one_backend
-def test_a_rate_that_has_wrecked_the_model_comes_before_its_damage():
+def test_a_rate_that_made_the_model_diverge_comes_before_its_damage():
     model = classifier(optimizers.Adam(3.0), first=[layers.Dense(8, "relu") for _ in range(3)])
     train(model, X, IDS)
     cause, *damage = accused(model, X, IDS)
-    assert cause.kind == "learning_rate" and "wrecked" in cause.message
+    assert cause.kind == "learning_rate" and "has diverged" in cause.message
     # Adam moves each weight by the rate, and Glorot's kernels start at sqrt(2 / (in + out)).
     share = float(re.search(r"about ([\d,]+)%", cause.message)[1].replace(",", "")) / 100
     assert share == pytest.approx(3.0 / np.sqrt(2 / 16), rel=0.2)
@@ -67,7 +67,7 @@ def test_a_rate_that_has_wrecked_the_model_comes_before_its_damage():
 
 
 @on_one_backend
-def test_damage_under_a_usual_rate_is_not_blamed_on_it():
+def test_damage_under_a_typical_rate_is_not_blamed_on_it():
     model = mlp(1, "sigmoid", loss="mse")
     train(model, X, BINARY, 1)
     model.get_layer("hidden").bias.assign(np.full(32, -50.0))
