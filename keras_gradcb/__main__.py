@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from keras_gradcb._summary import page, words
-from keras_gradcb._summary.log import course_of, read_all
+from keras_gradcb._summary.log import logged_run_of, read_all
 from keras_gradcb._utils.names import as_columns
 
 
@@ -16,9 +16,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--html", metavar="PATH", help="also write a page with pictures")
     options = parser.parse_args(arguments)
     try:
-        runs = [course_of(log) for folder in options.log_dirs for log in read_all(folder)]
+        runs = [logged_run_of(log) for folder in options.log_dirs for log in read_all(folder)]
         table = [as_columns(words.comparison(runs))] if len(runs) > 1 else []
-        text = "\n\n".join([*map(words.story, runs), *table])
+        text = "\n\n".join([*map(words.summary, runs), *table])
         encoding = sys.stdout.encoding or "utf-8"  # A terminal may lack some of the characters.
         print(text.encode(encoding, "backslashreplace").decode(encoding))
         if options.html:

@@ -28,7 +28,7 @@ class Timeline(gradcb.GradientCallback):
         self.states[report.step], self.reports[report.step] = trained_state(self.model), report
 
 
-class Wreck(gradcb.GradientCallback):
+class ScaleWeights(gradcb.GradientCallback):
     """Multiplies the weights after these steps."""
 
     def __init__(self, *steps, factor=1000.0):

@@ -124,7 +124,9 @@ class Recording:
     calls: list[Call] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)
     losses: list[LossCall] = field(default_factory=list)
-    judged: dict[LossCall, Port] = field(default_factory=dict)  # The output that each loss took.
+    loss_inputs: dict[LossCall, Port] = field(
+        default_factory=dict
+    )  # The output that each loss took.
     added_losses: list[tuple[Call, LossCall]] = field(default_factory=list)
     has_marks: bool = False  # Whether `loss_term` was called.
     loss: float | None = None
@@ -296,7 +298,7 @@ class _Recorder:
         is_inner, self._in_loss = self._in_loss, True
         port = self._last_seen(args[1] if len(args) > 1 else kwargs.get("y_pred"))
         if port and port.is_output and not is_inner:
-            self.recording.judged[record] = port
+            self.recording.loss_inputs[record] = port
             record.listen_to_arguments(*args, **kwargs)
         try:
             return self._probe.prepare_loss(record.run(original, *args, **kwargs))

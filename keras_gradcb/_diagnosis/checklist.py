@@ -7,7 +7,7 @@ from typing import Any
 from keras_gradcb._analysis.saved_state import preserving
 from keras_gradcb._backend import backend
 from keras_gradcb._diagnosis import checks as built_in
-from keras_gradcb._diagnosis.evidence import Evidence
+from keras_gradcb._diagnosis.evidence import Evidence, weights_in_place
 from keras_gradcb._diagnosis.ranking import Ranking, one_per_path, serious
 from keras_gradcb._diagnosis.records import Check, Finding
 from keras_gradcb._step import ModelState
@@ -35,7 +35,7 @@ class Checklist:
 
     def rank_step(self, evidence: Evidence) -> Ranking:
         """What one step shows, with the weights that the evidence is about."""
-        with evidence.weights_in_place():
+        with weights_in_place(evidence):
             names = built_in.SYMPTOMS_OF_NAN if evidence.origin else built_in.SYMPTOMS
             found = [finding for check in self._built_in(names) for finding in check(evidence)]
             ranking = Ranking(

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_gradcb._diagnosis.checklist import Checklist
-from keras_gradcb._diagnosis.evidence import Evidence, FitHistory, Sample
+from keras_gradcb._diagnosis.evidence import Evidence, FitHistory, Sample, evidence_of
 from keras_gradcb._diagnosis.ranking import Ranking
 from keras_gradcb._diagnosis.records import Check
 from keras_gradcb._diagnosis.report.result import Diagnosis
@@ -60,7 +60,7 @@ def diagnose(
     )
     findings = checklist.findings(evidence)
     has_wrong_loss = any(f.kind == "loss_mismatch" and f.severity == "problem" for f in findings)
-    trial = evidence.run_trial(other_rates=False) if has_wrong_loss else evidence.trial
+    trial = evidence.trial_at_own_rate if has_wrong_loss else evidence.trial
     scope = [f"Looked at one training step on {evidence.sample.scope}.", *evidence.gaps]
     return Diagnosis(
         model.name,
@@ -84,13 +84,14 @@ class FitDiagnoser:
 
     def diagnose(self, model: keras.Model, batch: Batch, checklist: Checklist) -> Diagnosis:
         known = {"initial": self._initial} if self._initial else {}
-        evidence = Evidence.of(model, Sample(batch), history=self.history, compiles=False, **known)
+        evidence = evidence_of(model, Sample(batch), history=self.history, compiles=False, **known)
         if self.history.kernels is None:
             self.history.begin(model, evidence.learning_rate)
             if not evidence.is_trained:
                 self._initial, self._initial_ranking = evidence, checklist.rank_step(evidence)
                 self.history.began_untrained = True
-                evidence.measure_weights()
+                # These are compared later, so they are read before training changes the weights.
+                _ = evidence.kernel_sizes, evidence.weights_norm, evidence.terms, evidence.layers
         findings = checklist.findings(evidence, self._initial_ranking)
         scope = (
             f"Looked at one training step on the fit's first batch, of "

@@ -5,21 +5,21 @@ import math
 from typing import Any
 
 from keras_gradcb._stats.loss_curve import WINDOW, LossCurve
-from keras_gradcb._stats.spikes import UsualNorm
+from keras_gradcb._stats.spikes import TypicalNorm
 
 
 @dataclasses.dataclass
 class Progress(LossCurve):
     """Backups store these fields by name."""
 
-    typical: dict[str, UsualNorm] = dataclasses.field(default_factory=dict)  # By optimizer.
+    typical: dict[str, TypicalNorm] = dataclasses.field(default_factory=dict)  # By optimizer.
     norms: list[float] = dataclasses.field(default_factory=list)  # The latest, before clipping.
     early_loss: float = math.nan  # After the first steps, which may only find the mean target.
     flat_steps: int = 0  # Steps in a row with a gradient of exactly 0.
 
     @classmethod
     def from_dict(cls, state: dict[str, Any]) -> "Progress":
-        typical = {name: UsualNorm(**norm) for name, norm in state["typical"].items()}
+        typical = {name: TypicalNorm(**norm) for name, norm in state["typical"].items()}
         return cls(**{**state, "typical": typical})
 
     @property
@@ -33,7 +33,7 @@ class Progress(LossCurve):
     def add_step(self, norms: dict[str, float], loss: float | None, clip_norm: float) -> None:
         self.flat_steps = 0 if any(norms.values()) else self.flat_steps + 1
         for name, norm in norms.items():
-            self.typical.setdefault(name, UsualNorm()).add(min(norm, clip_norm))
+            self.typical.setdefault(name, TypicalNorm()).add(min(norm, clip_norm))
         self.norms = [*self.norms[1 - WINDOW :], math.hypot(*norms.values())]
         if self.add(loss):
             if len(self.losses) == WINDOW:

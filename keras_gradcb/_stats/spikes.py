@@ -12,7 +12,7 @@ _ORDINARY_LOSS = 0.3  # The cross-entropy of a classifier that is still learning
 
 
 @dataclasses.dataclass
-class UsualNorm:
+class TypicalNorm:
     """A run's typical norm, which is the highest running median so far.
 
     If it fell as the run converges, batches with rare or hard rows would count as spikes.
@@ -42,13 +42,13 @@ class UsualNorm:
 class Spikes:
     """Finds the spikes in a series of norms. Backups store the names of its fields."""
 
-    usual: UsualNorm = dataclasses.field(default_factory=UsualNorm)  # The typical norm.
+    usual: TypicalNorm = dataclasses.field(default_factory=TypicalNorm)  # The typical norm.
     in_a_row: int = 0
     highest: float = 0.0  # The largest of the spikes in a row.
 
     @classmethod
     def from_dict(cls, state: dict[str, Any]) -> "Spikes":
-        return cls(**{**state, "usual": UsualNorm(**state["usual"])})
+        return cls(**{**state, "usual": TypicalNorm(**state["usual"])})
 
     def add(self, norm: float, ordinary: float) -> bool:
         """Returns whether `norm` is a spike. If not, `ordinary` counts toward the typical norm."""
@@ -59,7 +59,7 @@ class Spikes:
         self.in_a_row += 1
         self.highest = max(self.highest, norm) if math.isfinite(norm) else math.inf
         if self.in_a_row >= NEW_LEVEL and math.isfinite(norm):
-            self.usual = UsualNorm([norm])
+            self.usual = TypicalNorm([norm])
         return True
 
 

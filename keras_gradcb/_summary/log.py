@@ -109,7 +109,7 @@ class GradientLog:
         gradcb.read_log("logs").plot().savefig("run.png")
         ```
         """
-        return plot.curves([course_of(self)])
+        return plot.curves([logged_run_of(self)])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the summary, the curves, the norms by layer and the events as one HTML page.
@@ -126,13 +126,13 @@ class GradientLog:
         gradcb.read_log("logs").save("run.html")
         ```
         """
-        Path(path).write_text(page.document([course_of(self)]), encoding="utf-8")
+        Path(path).write_text(page.document([logged_run_of(self)]), encoding="utf-8")
 
     def _repr_html_(self) -> str:
-        return page.fragment([course_of(self)])
+        return page.fragment([logged_run_of(self)])
 
     def __str__(self) -> str:
-        return words.story(course_of(self))
+        return words.summary(logged_run_of(self))
 
     def __repr__(self) -> str:
         return f"<GradientLog of {self.name!r}: {len(self.steps):,} steps>"
@@ -145,7 +145,7 @@ class GradientLog:
         return column
 
 
-def course_of(log: GradientLog) -> LoggedRun:
+def logged_run_of(log: GradientLog) -> LoggedRun:
     return LoggedRun(log.name, log.steps, log.scalars, log.events, vars(log)["_pictures"])
 
 

@@ -14,7 +14,7 @@ from keras_gradcb._utils.names import count
 _FIRST_EVENTS, _LAST_EVENTS, _MOST_SPIKES = 6, 4, 8  # That are shown.
 
 
-def story(run: LoggedRun) -> str:
+def summary(run: LoggedRun) -> str:
     lines = [_wrapped(sentence, "") for sentence in (headline(run), *sentences(run))]
     events = [_wrapped(f"Step {step:,}: {text}", "  ") for step, text in run.events]
     if (hidden := len(events) - _FIRST_EVENTS - _LAST_EVENTS) > 1:

@@ -30,7 +30,7 @@ from helpers import (
     values,
     without_batch,
 )
-from recovery_helpers import Preempt, Preempted, Timeline, Wreck
+from recovery_helpers import Preempt, Preempted, ScaleWeights, Timeline
 
 import keras_gradcb as gradcb
 
@@ -79,7 +79,7 @@ def test_a_recovery_and_its_backup(distributed, tmp_path):
     with pytest.raises(Preempted):
         run(Preempt(9))
     timeline = Timeline()
-    model, incidents = run(timeline, Wreck(14))
+    model, incidents = run(timeline, ScaleWeights(14))
     found = [(i.step, i.action, i.rows) for i in incidents[:2]]
     assert found == [(3, "skipped", (3,)), (11, "filtered", (3,))]
     assert (incidents[-1].step, incidents[-1].action) == (16, "rewound")

@@ -26,7 +26,7 @@ else:
 import keras
 import numpy as np
 from helpers import BACKEND, BATCH, Recorder, data, dense_model, fit, values
-from recovery_helpers import Preempt, Preempted, Wreck
+from recovery_helpers import Preempt, Preempted, ScaleWeights
 
 import keras_gradcb as gradcb
 
@@ -86,7 +86,7 @@ def recover():
 
     with contextlib.suppress(Preempted):
         run(Preempt(10))
-    return run(Wreck(12))
+    return run(ScaleWeights(12))
 
 
 x, y = data(6)

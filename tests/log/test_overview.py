@@ -24,7 +24,7 @@ from helpers import (
 )
 from keras.optimizers import SGD, LossScaleOptimizer
 from PIL import Image
-from recovery_helpers import Preempt, Preempted, Wreck
+from recovery_helpers import Preempt, Preempted, ScaleWeights
 
 import keras_gradcb as gradcb
 from keras_gradcb._log import picture
@@ -142,7 +142,7 @@ def test_each_callback_logs_what_it_did_and_a_name_stays_text(tmp_path):
 
     callbacks = board(tmp_path / "b"), gradcb.GradientRecovery(), gradcb.GradientNaNCheck()
     with pytest.raises(gradcb.NonFiniteGradientError):
-        fit(dense_model(), poisoned(x, 8), y, *callbacks, Wreck(2))
+        fit(dense_model(), poisoned(x, 8), y, *callbacks, ScaleWeights(2))
     texts = events(tmp_path / "b")
     assert "GradientRecovery clipped" in texts[3] and "GradientRecovery rewound" in texts[5]
     assert "the inputs held NaN for row 1" in texts[9]

@@ -12,7 +12,7 @@ import sys
 import keras
 import numpy as np
 from helpers import BATCH, data, dense_model, fit, poisoned, read_log, state
-from recovery_helpers import Wreck
+from recovery_helpers import ScaleWeights
 
 import keras_gradcb as gradcb
 
@@ -36,7 +36,7 @@ def run(folder, *others, order=1, shuffle=False):
     stopping = gradcb.GradientNormStopping(1e9, relative=True, patience=75, verbose=0)
     board = gradcb.GradientTensorBoard(f"{folder}/logs", histogram_freq=0)
     backup = gradcb.GradientBackupAndRestore(f"{folder}/backup")
-    callbacks = [recovery, check, clip, history, stopping, board, backup, Wreck(68)][::order]
+    callbacks = [recovery, check, clip, history, stopping, board, backup, ScaleWeights(68)][::order]
     fit(model := make_model(), x, y, *callbacks, *others, epochs=9, shuffle=shuffle)
     log = read_log(f"{folder}/logs")
     last = max(log["_overview/layers"])
@@ -63,7 +63,7 @@ def kill_at(call):
 
     np.lib.format.write_array = counting(np.lib.format.write_array)
     os.replace = counting(os.replace)
-    Wreck.on_gradients = counting(Wreck.on_gradients)
+    ScaleWeights.on_gradients = counting(ScaleWeights.on_gradients)
 
 
 if __name__ == "__main__":

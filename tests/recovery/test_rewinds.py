@@ -23,7 +23,7 @@ from helpers import (
 )
 from keras.callbacks import LearningRateScheduler, ReduceLROnPlateau
 from keras.optimizers import SGD, Adam, LossScaleOptimizer, Nadam
-from recovery_helpers import Leap, Timeline, Wreck, actions, rewinds, trained_state
+from recovery_helpers import Leap, ScaleWeights, Timeline, actions, rewinds, trained_state
 
 import keras_gradcb as gradcb
 
@@ -58,7 +58,7 @@ def test_a_rewind_restores_everything_from_one_step(capsys):
                 snapshots.append(trained_state(self.model))
 
     recovery = gradcb.GradientRecovery()
-    _, timeline, _ = recovered(model, *data(140), Wreck(60), AtRewind(), recovery=recovery)
+    _, timeline, _ = recovered(model, *data(140), ScaleWeights(60), AtRewind(), recovery=recovery)
     assert [step for step, action in actions(recovery) if action != "clipped"] == [63]
     assert_same(snapshots[0], timeline.states[25])
     assert list(timeline.reports) == list(range(1, 71)), "step numbers never go back"
@@ -71,7 +71,7 @@ def test_a_rewind_restores_everything_from_one_step(capsys):
 def test_the_cut_is_on_top_of_a_schedule_which_goes_back_and_the_metrics_forget(capsys):
     model = dense_model(SGD(keras.optimizers.schedules.InverseTimeDecay(0.05, 1, 0.1)))
     recovery = gradcb.GradientRecovery(1e6, learning_rate_cut=0.25)  # So that none is clipped.
-    _, timeline, history = recovered(model, *data(75), Wreck(55), recovery=recovery)
+    _, timeline, history = recovered(model, *data(75), ScaleWeights(55), recovery=recovery)
     ((step, _),) = actions(recovery)
     assert recovery.learning_rate_factor == 0.25 and "exploded" in rewinds(recovery)[0].reason
     advised = eval(capsys.readouterr().out.partition("Next time, use ")[2].rstrip(".\n"))
@@ -89,7 +89,7 @@ def test_the_start_of_an_unbuilt_model_is_kept_and_a_fit_never_ends_diverged():
         return model
 
     model, recovery, twin = make(), gradcb.GradientRecovery(), make()
-    history = fit(model, *data(6), recovery, Wreck(5)).history
+    history = fit(model, *data(6), recovery, ScaleWeights(5)).history
     assert actions(recovery) == [(6, "clipped"), (6, "rewound")]
     twin.build((None, 3))
     assert_same(values(model.weights), values(twin.weights))
@@ -101,7 +101,7 @@ def test_two_optimizers_go_back_together_and_are_both_cut():
     y = np.hstack([y, y])
     model, twin = dense_model(cls=TwoPlayers), dense_model(cls=TwoPlayers)
     recovery = gradcb.GradientRecovery(verbose=0)
-    fit(model, x, y, recovery, Wreck(4, factor=1e5))
+    fit(model, x, y, recovery, ScaleWeights(4, factor=1e5))
     assert actions(recovery)[-1] == (5, "rewound")
     for player in twin.players:
         player.learning_rate = 0.05
@@ -169,7 +169,7 @@ def test_a_rate_that_is_too_high_is_cut_until_the_run_converges():
     ids=["a plan", "from the last rate", "on a plateau", "at each batch"],
 )
 def test_the_cut_holds_once_beside_a_callback_that_sets_the_rate(make, rates):
-    _, timeline, history = recovered(dense_model(), *data(6), Wreck(7), make(), epochs=3)
+    _, timeline, history = recovered(dense_model(), *data(6), ScaleWeights(7), make(), epochs=3)
     in_effect = [rate_of(timeline, step) for step in (12, 14)]
     assert in_effect == pytest.approx(np.divide(rates, 2), rel=1e-3)
     assert history.get("learning_rate", [0, *in_effect])[1:] == pytest.approx(in_effect, rel=1e-3)
@@ -182,13 +182,13 @@ def test_the_cut_holds_in_a_step_that_sets_the_rate_itself():
             self.optimizer.learning_rate = 0.05
             return super().step(x, y)
 
-    _, timeline, _ = recovered(dense_model(cls=SetsRate), *data(16), Wreck(7))
+    _, timeline, _ = recovered(dense_model(cls=SetsRate), *data(16), ScaleWeights(7))
     assert rate_of(timeline, 15) == pytest.approx(0.025, rel=1e-3)
 
 
 @on_one_backend
 def test_an_epoch_that_was_undone_whole_logs_nan_and_the_next_its_own_loss():
-    _, timeline, history = recovered(dense_model(), *data(), Wreck(5), epochs=3)
+    _, timeline, history = recovered(dense_model(), *data(), ScaleWeights(5), epochs=3)
     assert np.isnan(history["loss"][1])
     last = [timeline.reports[step].loss for step in range(9, 13)]
     assert history["loss"][2] == pytest.approx(np.mean(last), rel=1e-5)
@@ -198,7 +198,7 @@ def test_an_epoch_that_was_undone_whole_logs_nan_and_the_next_its_own_loss():
 def test_after_the_last_rewind_it_raises_with_a_diagnosis_and_good_weights():
     model, recovery = dense_model(), gradcb.GradientRecovery(max_rewinds=2)
     with pytest.raises(FloatingPointError, match=r"(?s)after 2 rewinds.*diagnosis") as caught:
-        fit(model, *data(20), recovery, Wreck(3, 8, 13))
+        fit(model, *data(20), recovery, ScaleWeights(3, 8, 13))
     assert isinstance(caught.value, gradcb.DivergenceError) and caught.value.step == 14
     assert str(caught.value.diagnosis) in str(caught.value) and len(rewinds(recovery)) == 2
     assert_same(values(model.weights), values(dense_model().weights))
@@ -259,7 +259,7 @@ def test_a_gradient_that_is_gone_is_a_divergence_unless_the_problem_is_solved():
 
     incidents, norms = run(None)
     assert incidents == [] and norms[0] > 0 and not any(norms[-25:])
-    (incident,), _ = run("hard_tanh", Wreck(1, factor=-1000))
+    (incident,), _ = run("hard_tanh", ScaleWeights(1, factor=-1000))
     assert incident.step == 21 and "20 steps had no gradient" in incident.reason
 
 
@@ -305,7 +305,7 @@ def test_the_buffers_of_a_wrapped_module_are_backed_up_and_go_back(tmp_path):
 
     backup = gradcb.GradientBackupAndRestore(tmp_path, delete_checkpoint=False)
     model = dense_model(SGD(0.05), middle)
-    recovery, _, _ = recovered(model, *data(80), Wreck(60), Means(), backup)
+    recovery, _, _ = recovered(model, *data(80), ScaleWeights(60), Means(), backup)
     assert means[rewinds(recovery)[0].step] == means[25] != means[24]
     norm.reset_running_stats()
     recovered(model, *data(80), backup)  # It resumes with its one epoch done.

@@ -12,7 +12,6 @@ import keras_gradcb as gradcb
 MADE_BY_THE_PACKAGE = {
     "Diagnosis",
     "DivergenceError",
-    "Evidence",
     "GradientLog",
     "GradientReport",
     "GradientResult",

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import data, dense_model, fit, on_one_backend, poisoned, read_log, scripted
 from keras.optimizers import SGD
-from recovery_helpers import Preempt, Preempted, Wreck
+from recovery_helpers import Preempt, Preempted, ScaleWeights
 
 import keras_gradcb as gradcb
 from keras_gradcb.__main__ import main
@@ -102,7 +102,7 @@ def test_the_summary_says_when_where_and_at_what_rate_and_compares(tmp_path, cap
     name = "<b>&head"
     rate = keras.optimizers.schedules.PiecewiseConstantDecay([59], [0.05, 0.07])
     model = dense_model(SGD(rate), [keras.layers.Dense(4, name=name)])
-    logged(tmp_path / "bad", Wreck(70, factor=30), batches=100, model=model)
+    logged(tmp_path / "bad", ScaleWeights(70, factor=30), batches=100, model=model)
     logged(tmp_path / "good", batches=100)
     main([f"{tmp_path}/bad", f"{tmp_path}/good", "--html", f"{tmp_path}/page.html"])
     printed, page = capsys.readouterr().out, (tmp_path / "page.html").read_text()

@@ -1,6 +1,6 @@
 """What can be measured of a model and its data. Nothing here decides that something is wrong."""
 
-from keras_gradcb._diagnosis.evidence.evidence import Evidence
+from keras_gradcb._diagnosis.evidence.evidence import Evidence, evidence_of, weights_in_place
 from keras_gradcb._diagnosis.evidence.graph import LayerGraph, Node, closure
 from keras_gradcb._diagnosis.evidence.history import FitHistory
 from keras_gradcb._diagnosis.evidence.output_range import OutputRange, sums_to_one

@@ -34,7 +34,7 @@ def _measured(measure: Callable[["Evidence"], T]) -> functools.cached_property[T
 
     @functools.wraps(measure)
     def with_its_weights(evidence: "Evidence") -> T:
-        with evidence.weights_in_place():
+        with weights_in_place(evidence):
             return measure(evidence)
 
     return functools.cached_property(with_its_weights)
@@ -75,6 +75,9 @@ class Evidence:
         history: In a fit, its `steps` so far, its `first_losses` and its latest `losses`, up to 20
             of each. Otherwise `None`.
 
+    The built-in checks also read finer fields, such as the `graph` of layers and the optimizer's
+    `updates`. Yours can too, but those may change between releases.
+
     Example:
 
     >>> def tiny_batch(evidence):
@@ -111,29 +114,8 @@ class Evidence:
         gaps = [] if trial_steps else ["No trial was run."]
         vars(self).update(model=model, sample=sample, gaps=gaps, _trial_steps=trial_steps)
 
-    @classmethod
-    def of(cls, model: keras.Model, sample: Sample, **known: Any) -> "Evidence":
-        """The evidence of a batch at hand. The fields in `known` are given, not measured."""
-        evidence = cls.__new__(cls)
-        vars(evidence).update(model=model, sample=sample, gaps=[], **known)
-        return evidence
-
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"Evidence is read-only, as all checks share it. Received: {name}")
-
-    @contextlib.contextmanager
-    def weights_in_place(self) -> Iterator[None]:
-        """Gives the model, for a while, the fresh weights that an `initial` evidence is about."""
-        weights = vars(self).pop("_weights", [])  # So that a nested use has nothing to swap.
-        try:
-            with holding(weights) if weights else contextlib.nullcontext():
-                yield
-        finally:
-            vars(self)["_weights"] = weights
-
-    def measure_weights(self) -> tuple[Any, ...]:
-        """Takes the measurements that are compared later, before training changes the weights."""
-        return self.kernel_sizes, self.weights_norm, self.terms, self.graph, self.outputs
 
     # One training step
 
@@ -211,7 +193,7 @@ class Evidence:
         """
         found = []
         for sample in self.sample.suspects(self.outputs):
-            found.append(Evidence.of(self.model, sample, suspects=[], compiles=False))
+            found.append(evidence_of(self.model, sample, suspects=[], compiles=False))
             if found[-1].has_bad_batch:
                 break
         return found
@@ -260,13 +242,17 @@ class Evidence:
             return None
         same = {"history": self.history, "compiles": self.compiles}
         other = {"_weights": self._fresh_weights, "is_trained": False, "suspects": []}
-        return Evidence.of(self.model, self.sample, **same, **other)
+        return evidence_of(self.model, self.sample, **same, **other)
 
     @functools.cached_property
     def trial(self) -> Trial | None:
-        return self.run_trial(other_rates=True)
+        return self._run_trial(other_rates=True)
 
-    def run_trial(self, other_rates: bool) -> Trial | None:
+    @functools.cached_property
+    def trial_at_own_rate(self) -> Trial | None:
+        return self._run_trial(other_rates=False)
+
+    def _run_trial(self, other_rates: bool) -> Trial | None:
         if not self._trial_steps:
             return None
         if self.has_bad_data or self.step.has_invalid_labels:
@@ -284,3 +270,21 @@ class Evidence:
             reason = 'the step logs no "loss" to judge it by'
         self.gaps.append(f"No trial was run, as {reason}.")
         return None
+
+
+def evidence_of(model: keras.Model, sample: Sample, **known: Any) -> Evidence:
+    """The evidence of a batch at hand. The fields in `known` are given, and not measured."""
+    evidence = Evidence.__new__(Evidence)
+    vars(evidence).update(model=model, sample=sample, gaps=[], **known)
+    return evidence
+
+
+@contextlib.contextmanager
+def weights_in_place(evidence: Evidence) -> Iterator[None]:
+    """Gives the model, for a while, the fresh weights that an `initial` evidence is about."""
+    weights = vars(evidence).pop("_weights", [])  # So that a nested use has nothing to swap.
+    try:
+        with holding(weights) if weights else contextlib.nullcontext():
+            yield
+    finally:
+        vars(evidence)["_weights"] = weights

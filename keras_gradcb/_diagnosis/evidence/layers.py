@@ -11,8 +11,14 @@ import numpy as np
 
 from keras_gradcb._analysis.data import float_arrays
 from keras_gradcb._analysis.dry_run import DryRun
-from keras_gradcb._analysis.recording import Call, Recording, anchor_among, is_opaque, record_step
-from keras_gradcb._backend import backend_module
+from keras_gradcb._analysis.recording import (
+    Call,
+    Recording,
+    anchor_among,
+    compiling_pays,
+    is_opaque,
+    record_step,
+)
 from keras_gradcb._diagnosis.evidence.graph import LayerGraph, Node
 from keras_gradcb._diagnosis.evidence.tensors import LayerProbe, activation_of, rms
 from keras_gradcb._diagnosis.evidence.wiring import Wiring
@@ -50,7 +56,7 @@ class RecordedStep:
         self.norms, self.nodes = self.recording.norms, _nodes(model, self.recording)
         self.has_labels = any(loss.classes for loss in self.recording.losses)
         self.has_invalid_labels = any(loss.invalid_labels().any() for loss in self.recording.losses)
-        self.has_several_losses = len(self.recording.judged) > 1
+        self.has_several_losses = len(self.recording.loss_inputs) > 1
         self._x, self._y, _ = keras.utils.unpack_x_y_sample_weight(batch)
 
     def _record(self, reconnect: bool) -> Recording:
@@ -80,9 +86,8 @@ class RecordedStep:
     def dropped_weights(self) -> set[int]:
         """Repeats the step with new random draws, as stochastic depth drops whole branches."""
         missing = {id(w) for w in self.model.trainable_weights if not self.norms.get(id(w))}
-        pays = backend_module("taps").COMPILING_PAYS and bool(self.model.jit_compile)
         found: set[int] = set()
-        with DryRun(self.model, compiled=self.compiles and pays) as dry_run:
+        with DryRun(self.model, compiled=self.compiles and compiling_pays(self.model)) as dry_run:
             for _ in range(_MOST_REPEATS):
                 if missing <= found or not self.norms:
                     break

@@ -142,7 +142,7 @@ class ModelOutput:
 
 def find_outputs(step: RecordedStep) -> tuple[ModelOutput, ...]:
     found = []
-    for call, last in step.recording.judged.items():
+    for call, last in step.recording.loss_inputs.items():
         port: Any = last
         while port is not None and not (port.is_output and port.call in step.nodes):
             port = port.source

@@ -23,7 +23,7 @@ def measure_terms(
     """`None` where no term can be swamped, which spares most models the dry runs."""
     errors: dict[str | None, float] = {o.layer: o.error for o in outputs if o.error is not None}
     learned = sum(error < LEARNED for error in errors.values())
-    is_done = 0 < len(step.recording.judged) == learned
+    is_done = 0 < len(step.recording.loss_inputs) == learned
     if is_done or not step.recording.finite or not _has_several_terms(step, is_trained):
         return None
     try:

@@ -1,5 +1,6 @@
 import re
 
+import keras
 import numpy as np
 import pytest
 from diagnosis_helpers import (
@@ -34,7 +35,7 @@ def test_a_wrong_rate_is_named_with_one_that_trains(optimizer, rate, word):
     model = classifier(getattr(optimizers, optimizer)(rate))
     finding = accused(model, X, IDS, trial_steps=30)[0]
     assert finding.kind == "learning_rate" and f"far too {word}" in finding.message
-    fixed = classifier(eval(re.search("`(.*)`", finding.advice)[1]))
+    fixed = classifier(eval(re.search("`(.*)`", finding.advice)[1], {"keras": keras}))
     assert train(fixed, X, IDS, 8)[-1] < 0.5 * np.log(4)
 
 

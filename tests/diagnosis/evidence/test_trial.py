@@ -46,7 +46,7 @@ def test_each_run_is_gradient_descent_at_its_rate_in_one_compiled_step(capsys):
             w -= trial.learning_rate * 2 * x.T @ (x @ w - y) / len(x)
         assert trial.losses == pytest.approx(expected, rel=1e-4)
     assert "10/10" in capsys.readouterr().out
-    assert "The loss in each try" in diagnosis._repr_html_()
+    assert "The loss in each trial run" in diagnosis._repr_html_()
 
 
 def noisy(optimizer, cls=keras.Model):
