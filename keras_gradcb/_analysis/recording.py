@@ -124,9 +124,7 @@ class Recording:
     calls: list[Call] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)
     losses: list[LossCall] = field(default_factory=list)
-    loss_inputs: dict[LossCall, Port] = field(
-        default_factory=dict
-    )  # The output that each loss took.
+    loss_inputs: dict[LossCall, Port] = field(default_factory=dict)  # The output that each took.
     added_losses: list[tuple[Call, LossCall]] = field(default_factory=list)
     has_marks: bool = False  # Whether `loss_term` was called.
     loss: float | None = None

@@ -125,11 +125,14 @@ class Evidence:
 
     @property
     def x(self) -> Any:
-        return as_numpy(self.sample.batch)[0]
+        return self._as_arrays()[0]
 
     @property
     def y(self) -> Any:
-        return as_numpy(self.sample.batch)[1]
+        return self._as_arrays()[1]
+
+    def _as_arrays(self) -> Any:
+        return as_numpy(self.sample.batch)
 
     @property
     def loss(self) -> float | None:
