@@ -35,9 +35,7 @@ traced = only_on("tensorflow", "jax", lacks="traced step")
 @pytest.fixture(autouse=True)
 def accelerator(monkeypatch):
     monkeypatch.setattr(type(backend()), "on_host", lambda *_: False)
-    if BACKEND == "tensorflow":
-        monkeypatch.setattr("keras_gradcb._backend.tensorflow.ops.has_accelerator", lambda: True)
-    if BACKEND == "jax":
+    if BACKEND != "torch":
         monkeypatch.setattr(type(backend()), "cond_blocks", lambda _: True)
 
 

@@ -67,7 +67,7 @@ class TensorFlowOps(Ops):
         return {(tf.GradientTape, "gradient"): gradient, (_Function, "__call__"): call}
 
     def cond_blocks(self) -> bool:
-        return has_accelerator()
+        return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
 
     def cond(self, condition: Flag, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return keras.ops.cond(condition, then, otherwise)
@@ -154,10 +154,6 @@ class TensorFlowOps(Ops):
         except tf.errors.InvalidArgumentError as error:
             return error.with_traceback(None)
         return None
-
-
-def has_accelerator() -> bool:
-    return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
 
 
 def _with_values(slices: Any, values: Tensor) -> Tensor:

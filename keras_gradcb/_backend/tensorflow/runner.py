@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_gradcb._backend.protocol import Execution, Runner, Settings
-from keras_gradcb._backend.tensorflow import first_trace, ops
+from keras_gradcb._backend.tensorflow import first_trace
 from keras_gradcb._backend.tensorflow.step import TensorFlowStep
 from keras_gradcb._keras import internals, optimizers, private, trainable
 from keras_gradcb._step import Batch, Flag, InstrumentedStep, Packed, StepOutputs, Tensor
@@ -86,10 +86,7 @@ class TensorFlowRunner(Runner):
             self._prepare(batch)
         packed = (self._run if self.is_eager else self._traced)(batch, _as_tensor(settings))
         if keeps:
-            contents = self.step.contents(packed)
-            if isinstance(contents["gradients"], tf.experimental.Optional):
-                contents["gradients"] = contents["gradients"].get_value()
-            self._body.flip_signs(contents)
+            self._body.flip_signs(self.step.contents(packed))
         return self.step.unpack(packed, keeps)
 
     def run_fused(self, execution: Any, limit: int) -> list[StepOutputs]:
@@ -149,12 +146,7 @@ class TensorFlowRunner(Runner):
         model, flags = self.step.model, self._flags
         with trainable.temporarily(model, flags) if flags else contextlib.nullcontext():
             packed = self._function(iter([(batch, settings)]))
-        contents = self.step.contents(packed)
-        # Each output costs Python time, so the gradients leave as one. XLA has no such type, and
-        # beside a GPU TensorFlow places its op on the CPU, and would copy them there.
-        is_cpu_graph = not (self.is_eager or model.jit_compile or ops.has_accelerator())
-        if is_cpu_graph and (gradients := tuple(contents["gradients"])):
-            contents["gradients"] = tf.experimental.Optional.from_value(gradients)
+        self.step.contents(packed)  # Raises before any update, if the function is not Keras' own.
         return packed
 
     def _run_fused(self, iterator: Any, limit: Tensor) -> Any:
