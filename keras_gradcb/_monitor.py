@@ -155,23 +155,23 @@ class GradientMonitor:
             self._in_epoch = True
             dispatcher.begin_epoch(self._epochs)
             self._call("on_epoch_begin", self._epochs, {})
-        demand = dispatcher.ask()
-        refused = [rule.name for rule in demand.plan.rules if rule.needs_optimizer]
-        refused += ["on_batch"] * len(demand.on_batch) + ["retry"] * len(demand.retries)
+        asked = dispatcher.ask()
+        refused = [rule.name for rule in asked.plan.rules if rule.needs_optimizer]
+        refused += ["on_batch"] * len(asked.on_batch) + ["retry"] * len(asked.retries)
         if refused:
             raise ValueError(f"A callback asks for `{refused[0]}`, which works only inside `fit`.")
-        if demand.gradients:
+        if asked.gradients:
             gradients = backend().detached(gradients)
-        if demand.on_weights:
-            dispatcher.copy_weights(demand)
-        key = (demand.plan, getattr(self._optimizer, "built", None), *map(id, variables))
+        if asked.on_weights:
+            dispatcher.copy_weights(asked)
+        key = (asked.plan, getattr(self._optimizer, "built", None), *map(id, variables))
         if key not in self._compiled:
-            self._compiled[key] = self._compile(demand.plan, variables)
+            self._compiled[key] = self._compile(asked.plan, variables)
         loss = None if loss is None else backend().as_gradient(loss)
-        outputs = self._compiled[key](gradients, loss, demand.settings(self._names))
+        outputs = self._compiled[key](gradients, loss, asked.settings(self._names))
         if skipped := outputs.result.withheld:
             skipped.consequence = _CONSEQUENCE
-        dispatcher.deliver(demand, [outputs])
+        dispatcher.deliver(asked, [outputs])
         optimizer = self._optimizer
         if backend().is_stateless and optimizer and optimizers.shapes_gradients(optimizer):
             self._optimizer_values = [v.value for v in optimizer.variables if not skipped]
@@ -203,10 +203,10 @@ class GradientMonitor:
         step = InstrumentedStep(backend(), self._model, plan, self._names)
 
         def measure(gradients: list[Tensor], loss: Tensor, settings: Tensor) -> Packed:
-            exam, losses = step.begin(settings), [] if loss is None else [keras.ops.mean(loss)]
-            exam.examine(self._optimizer, gradients, variables, losses)
-            exam.conclude(None)
-            return step.pack(exam, None)
+            run, losses = step.begin(settings), [] if loss is None else [keras.ops.mean(loss)]
+            run.examine(self._optimizer, gradients, variables, losses)
+            run.conclude(None)
+            return step.pack(run, None)
 
         compiled = backend().compile(measure, getattr(self._optimizer, "variables", ()))
         return lambda *args: step.unpack(compiled(*args))

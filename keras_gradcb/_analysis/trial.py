@@ -13,7 +13,7 @@ from keras_gradcb._backend import backend, backend_module
 from keras_gradcb._keras import internals, optimizers, patches
 from keras_gradcb._step import Batch, InstrumentedStep, ModelState, Plan
 from keras_gradcb._step.rules import RateFactor
-from keras_gradcb._step.sites import SETTINGS_COLUMNS
+from keras_gradcb._step.sources import SETTINGS_COLUMNS
 
 
 class TrialRun:

@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_gradcb._step import Batch, GradientResult, OptimizerNames, Plan, Tensor
 from keras_gradcb._step.rules import NUMBER_RULES, FiniteCheck, NumberRule
-from keras_gradcb._step.sites import SETTINGS_COLUMNS
+from keras_gradcb._step.sources import SETTINGS_COLUMNS
 from keras_gradcb._utils.arguments import flag, rejection
 
 Setting: TypeAlias = float | Mapping[str, float] | Callable[..., Tensor]

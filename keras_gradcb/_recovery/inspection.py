@@ -25,7 +25,7 @@ _WIDER_WITHOUT_LOSS = 3
 
 
 @dataclasses.dataclass
-class Decision:
+class StepAction:
     """What to do about the step that is under way."""
 
     batch: Batch = None  # What is trained on.
@@ -40,7 +40,7 @@ class StepInspector:
 
     def __init__(self, model: keras.Model) -> None:
         self.tracker, self.screening = RunTracker(model), Screening(model)
-        self.edits, self.decision = EditWatch(model), Decision()
+        self.edits, self.decision = EditWatch(model), StepAction()
         self.applied_steps = self.skips_in_a_row = 0
         self.latest_batch: Batch = None
         self._latest_norms: Mapping[str, float] = {}
@@ -88,9 +88,9 @@ class StepInspector:
         decision.incident = self.incident(result.step, action, reason, bad_rows or (), records.data)
         return decision.batch
 
-    def after_step(self, result: GradientResult) -> Decision:
+    def after_step(self, result: GradientResult) -> StepAction:
         """Takes note of the step's outcome, and returns what was decided about it."""
-        decision, self.decision = self.decision, Decision()
+        decision, self.decision = self.decision, StepAction()
         self.screening.steps += 1
         if result.withheld and decision.incident:  # Perhaps its second run was held back too.
             decision.incident = dataclasses.replace(decision.incident, action="skipped")

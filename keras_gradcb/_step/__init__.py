@@ -6,5 +6,5 @@ from keras_gradcb._step.norms import array_norm
 from keras_gradcb._step.ops import Flag, Holder, NativeState, Ops
 from keras_gradcb._step.records import Batch, GradientResult, StepOutputs, Tensor, Withheld
 from keras_gradcb._step.rules import Plan
-from keras_gradcb._step.sites import OptimizerNames
+from keras_gradcb._step.sources import OptimizerNames
 from keras_gradcb._step.state import ModelState

@@ -22,7 +22,7 @@ from keras_gradcb._step.ops import Flag, Holder, Ops
 from keras_gradcb._step.records import Tensor
 from keras_gradcb._step.row import APPLIED, CALLS, PART_HEADER, SKIPPED
 from keras_gradcb._step.rules import Decision, Dry, NumberRule, Plan, Update
-from keras_gradcb._step.sites import GradientSource, OptimizerNames
+from keras_gradcb._step.sources import GradientSource, OptimizerNames
 
 # Each watched variable, with its values before the step and now: one of each for every replica.
 WrittenState = list[tuple[keras.Variable, list[Tensor], list[Tensor]]]

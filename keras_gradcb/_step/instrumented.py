@@ -14,7 +14,7 @@ from keras_gradcb._step.ops import Flag, Ops
 from keras_gradcb._step.records import Batch, StepOutputs, Tensor
 from keras_gradcb._step.row import RowFormat
 from keras_gradcb._step.rules import Plan
-from keras_gradcb._step.sites import GradientSource, OptimizerNames
+from keras_gradcb._step.sources import GradientSource, OptimizerNames
 from keras_gradcb._step.state import ModelState
 
 NO_GRADIENTS = """\

@@ -25,7 +25,7 @@ import keras
 from keras_gradcb._keras import internals, optimizers
 from keras_gradcb._step.records import GradientResult, StepOutputs, Tensor, Withheld
 from keras_gradcb._step.rules import Rule
-from keras_gradcb._step.sites import GradientSource, OptimizerNames
+from keras_gradcb._step.sources import GradientSource, OptimizerNames
 from keras_gradcb._utils.names import listed, name_variables
 
 # Positions in the step's header and in a part's header, and the length of each.
@@ -38,7 +38,7 @@ _UNSEEN_WRITES = (
 )
 
 
-class _Part(NamedTuple):
+class _RowPart(NamedTuple):
     """The numbers of one gradient source in one row. The dicts go by variable name."""
 
     source: GradientSource
@@ -114,7 +114,7 @@ class RowFormat:
             variables.setdefault(self._names[id(variable)], variable)
         return variables
 
-    def _parts(self, row: list[float], gradients: Sequence[Tensor]) -> list[_Part]:
+    def _parts(self, row: list[float], gradients: Sequence[Tensor]) -> list[_RowPart]:
         """The parts of the sources that ran. One inside a `cond` may not have."""
         parts, tensors = [], iter(gradients)
         numbers = iter(row[STEP_HEADER + len(self._state) :])
@@ -127,10 +127,10 @@ class RowFormat:
             sizes = list(itertools.islice(numbers, len(source.squared_in_float16)))
             kept = dict(zip(names, tensors, strict=False))
             if header[CALLS]:
-                parts.append(_Part(source, header, rate, scale, norms, due, kept, sizes))
+                parts.append(_RowPart(source, header, rate, scale, norms, due, kept, sizes))
         return parts
 
-    def _merge(self, parts: list[_Part]) -> tuple[dict[str, float], dict[str, Tensor]]:
+    def _merge(self, parts: list[_RowPart]) -> tuple[dict[str, float], dict[str, Tensor]]:
         """The norms that are due, in the order of reports, and their gradients."""
         norms: dict[str, float] = {}
         tensors: dict[str, Tensor] = {}
@@ -143,7 +143,7 @@ class RowFormat:
                         tensors[name] = part.gradients[name]
         return {name: norms[name] for name in self._variables if name in norms}, tensors
 
-    def _by_optimizer(self, parts: list[_Part], instead: dict | None = None) -> dict[str, float]:
+    def _by_optimizer(self, parts: list[_RowPart], instead: dict | None = None) -> dict[str, float]:
         """The global norm of each optimizer's variables, from its own norms or those `instead`."""
         result: dict[str, float] = {}
         for part in parts:
@@ -156,7 +156,7 @@ class RowFormat:
                     result[name] = global_norm(norms)
         return result
 
-    def _learning_rates(self, parts: list[_Part]) -> dict[str, float | None]:
+    def _learning_rates(self, parts: list[_RowPart]) -> dict[str, float | None]:
         rates = {part.source.optimizer: part.learning_rate for part in parts}
         return {
             name: None if math.isnan(rate := rates.get(optimizer, math.nan)) else rate
@@ -166,7 +166,9 @@ class RowFormat:
     def _in_order(self, names: set[str]) -> tuple[str, ...]:
         return tuple(name for name in self._variables if name in names)
 
-    def _why_skipped(self, row: list[float], parts: list[_Part], unrestored: Sequence) -> Withheld:
+    def _why_skipped(
+        self, row: list[float], parts: list[_RowPart], unrestored: Sequence
+    ) -> Withheld:
         nonfinite = {name for part in parts for name in _nonfinite(part.norms)}
         too_large = {
             self._names[id(part.source.variables[position])]
@@ -211,7 +213,7 @@ class RowFormat:
         return " ".join([*changes, f"No {other}weight was changed."])
 
 
-def _repeats(parts: list[_Part]) -> dict[keras.Optimizer, int]:
+def _repeats(parts: list[_RowPart]) -> dict[keras.Optimizer, int]:
     """The number of updates of each optimizer that made more than one."""
     counts: dict[keras.Optimizer, int] = {}
     for part in parts:

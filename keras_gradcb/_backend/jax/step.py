@@ -34,7 +34,7 @@ def read_state(model: keras.Model) -> tuple[list[Tensor], ...]:
 
 
 @dataclasses.dataclass
-class _Update:
+class _AppliedUpdate:
     """One `apply` at the top level of the step."""
 
     row_part: Holder
@@ -43,7 +43,9 @@ class _Update:
     redo: Callable[[Any], Any]  # The same update, skipped if its argument is true.
 
 
-def _only_optimizers_wrote(before: Any, updates: list[_Update]) -> Callable[[Tensor, Tensor], bool]:
+def _only_optimizers_wrote(
+    before: Any, updates: list[_AppliedUpdate]
+) -> Callable[[Tensor, Tensor], bool]:
     """Returns a test of whether a new value is the old one, or only optimizers changed it."""
     origins = {id(value): value for value in jax.tree.leaves(before)}
     for update in updates:
@@ -52,7 +54,7 @@ def _only_optimizers_wrote(before: Any, updates: list[_Update]) -> Callable[[Ten
     return lambda old, new: origins.get(id(new)) is old
 
 
-def _kept_updates(updates: list[_Update], kept: set[int]) -> list[Holder]:
+def _kept_updates(updates: list[_AppliedUpdate], kept: set[int]) -> list[Holder]:
     """The row parts of the earlier updates that a skipped step leaves in the model.
 
     Those are the updates whose results are among the `id`s in `kept`, or went into a later update
@@ -73,7 +75,7 @@ class JaxStep:
     def __init__(self, step: InstrumentedStep, settings: Tensor, state: Any) -> None:
         self._step, self._run = step, step.begin(settings)
         self._before = [list(group) for group in state]  # The step may write into its lists.
-        self._updates: list[_Update] = []
+        self._updates: list[_AppliedUpdate] = []
 
     def run(self, batch: Any, train_step: Callable[[Any], Any]) -> tuple[Any, Any]:
         step, run = self._step, self._run
@@ -188,7 +190,7 @@ class JaxStep:
             return values if is_skipped else results
 
         if ops.scope() == self._run.scope:
-            self._updates.append(_Update(decision.row_part, values, results, redo))
+            self._updates.append(_AppliedUpdate(decision.row_part, values, results, redo))
         # New lists, which the step may write into.
         return list(results[0]), list(results[1])
 

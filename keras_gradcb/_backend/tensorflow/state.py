@@ -62,7 +62,7 @@ def _copies(variable: keras.Variable) -> Sequence[Any]:
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
 
 
-class Snapshot:
+class TensorFlowRollback:
     """The state to restore if this step is skipped, on all replicas.
 
     What any step writes is read at the start. Weights are read just before the step first writes

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_gradcb._backend.tensorflow.state import Snapshot
+from keras_gradcb._backend.tensorflow.state import TensorFlowRollback
 from keras_gradcb._keras import ApplyCall, internals, optimizers
 from keras_gradcb._step import InstrumentedStep, StepRun, Tensor, UpdateDecision
 
@@ -87,16 +87,16 @@ class TensorFlowStep:
         step = self._step
         batch, settings = data
 
-        def begin(_: list[Any]) -> tuple[StepRun, Snapshot]:
+        def begin(_: list[Any]) -> tuple[StepRun, TensorFlowRollback]:
             self.created.clear()
-            run, snapshot = step.begin(settings), Snapshot(step)
-            run.read_state = snapshot.read
-            return run, snapshot
+            run, rollback = step.begin(settings), TensorFlowRollback(step)
+            run.read_state = rollback.read
+            return run, rollback
 
-        run, snapshot = _across_replicas(begin)
+        run, rollback = _across_replicas(begin)
         apply = functools.partial(self._apply, run)
-        handlers = snapshot.handlers() if step.plan.rollback_rules else {}
-        with self._noting_new_variables(snapshot):
+        handlers = rollback.handlers() if step.plan.rollback_rules else {}
+        with self._noting_new_variables(rollback):
             logs = step.call_train_step(run, batch, self._train_step, apply, handlers)
         logs, returned = step.split_logs(logs)
         if returned is not None:
@@ -105,9 +105,9 @@ class TensorFlowStep:
         def conclude(replicas: list[tuple[Any, Any]]) -> dict[str, Any]:
             is_skipped = step.conclude(run, [logs for logs, _ in replicas], replicas[0][1])
             if tf.is_symbolic_tensor(is_skipped) and step.ops.cond_blocks():
-                snapshot.restore(where=is_skipped)
+                rollback.restore(where=is_skipped)
             else:
-                _run_if(is_skipped, snapshot.restore)
+                _run_if(is_skipped, rollback.restore)
             return step.pack(run, None)
 
         ((key, outputs),) = _across_replicas(conclude, (logs, returned)).items()
@@ -115,11 +115,11 @@ class TensorFlowStep:
         return {key: {**outputs, "logs": logs}}
 
     @contextlib.contextmanager
-    def _noting_new_variables(self, snapshot: Snapshot) -> Iterator[None]:
+    def _noting_new_variables(self, rollback: TensorFlowRollback) -> Iterator[None]:
         def create(make: Callable[..., Any], **kwargs: Any) -> Any:
             variable = make(**kwargs)
             self.created[id(variable)] = variable.read_value()
-            snapshot.note_new_variable()
+            rollback.note_new_variable()
             return variable
 
         watching = tf.executing_eagerly() and _replicas() == 1

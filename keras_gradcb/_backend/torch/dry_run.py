@@ -10,7 +10,7 @@ import torch
 from keras_gradcb._backend.protocol import Settings
 from keras_gradcb._backend.torch.ops import OPS
 from keras_gradcb._backend.torch.runner import TorchRunner
-from keras_gradcb._backend.torch.state import Snapshot
+from keras_gradcb._backend.torch.state import TorchRollback
 from keras_gradcb._keras import Handlers, internals, patched_names, patches
 from keras_gradcb._step import Batch, InstrumentedStep, ModelState, NativeState, StepOutputs
 
@@ -57,14 +57,14 @@ def make_dry_run(
 def _build(step: InstrumentedStep, batch: Batch) -> None:
     """Builds the model, and undoes what a wrapped module writes when Keras runs it for shapes."""
     state = ModelState(step.ops, step.model)
-    snapshot = Snapshot(step, set(), is_first=True)
+    rollback = TorchRollback(step, set(), is_first=True)
     with contextlib.ExitStack() as stack:
         if internals.is_built(step.model):
             stack.enter_context(step.ops.preserving_generators())
         buffers = [item for item in state.forward if isinstance(item, NativeState)]
         stack.enter_context(step.ops.preserving(buffers))
-        stack.callback(snapshot.restore)
-        with snapshot.watching():
+        stack.callback(rollback.restore)
+        with rollback.watching():
             internals.build_symbolically(step.model, batch)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from keras_gradcb._backend.protocol import Runner, Settings
-from keras_gradcb._backend.torch.state import Snapshot
+from keras_gradcb._backend.torch.state import TorchRollback
 from keras_gradcb._keras import ApplyCall, imported, optimizers, patches
 from keras_gradcb._step import Batch, Flag, InstrumentedStep, Packed, StepOutputs, StepRun
 
@@ -46,15 +46,15 @@ class TorchRunner(Runner):
         step, plan = self.step, self.step.plan
         if not (plan.rollback_rules or plan.is_dry):
             return step.unpack(self._run(batch, settings, keeps, None)[0], keeps)
-        snapshot, is_skipped = Snapshot(step, self._written_in_place, self._is_first), False
-        handlers = step.ops.lenient_losses(plan.is_dry) | snapshot.handlers()
+        rollback, is_skipped = TorchRollback(step, self._written_in_place, self._is_first), False
+        handlers = step.ops.lenient_losses(plan.is_dry) | rollback.handlers()
         try:
-            with snapshot.watching(), patches.intercept(handlers):
-                packed, is_skipped = self._run(batch, settings, keeps, snapshot)
+            with rollback.watching(), patches.intercept(handlers):
+                packed, is_skipped = self._run(batch, settings, keeps, rollback)
         finally:
-            missed = snapshot.find_missed()
+            missed = rollback.find_missed()
             if plan.is_dry or is_skipped:
-                snapshot.restore()
+                rollback.restore()
         self._is_first = False
         # A custom step may not clear every `.grad`, and the next would add to a NaN in it.
         for variable in step.model.trainable_weights if is_skipped else ():
@@ -62,14 +62,14 @@ class TorchRunner(Runner):
         return step.unpack(packed, keeps, [variable.path for variable in missed])
 
     def _run(
-        self, batch: Batch, settings: Settings, keeps: bool, snapshot: Snapshot | None
+        self, batch: Batch, settings: Settings, keeps: bool, rollback: TorchRollback | None
     ) -> tuple[Packed, Flag]:
         step, run = self.step, self.step.begin(settings)
-        if snapshot:
-            run.read_state = snapshot.read
+        if rollback:
+            run.read_state = rollback.read
 
         def apply(call: ApplyCall) -> Any:
-            with snapshot.ignoring_writes() if snapshot else contextlib.nullcontext():
+            with rollback.ignoring_writes() if rollback else contextlib.nullcontext():
                 return self._apply(run, call, keeps)
 
         logs = step.call_train_step(run, batch, self._train_step, apply, {})

@@ -71,7 +71,7 @@ def _device() -> tuple[str, Any]:
     return name, getattr(torch, name.partition(":")[0], None)
 
 
-class Snapshot:
+class TorchRollback:
     """The state to restore if this step is skipped.
 
     What any step writes is copied at the start. A weight is copied only if the step writes it
