@@ -1,6 +1,7 @@
 """Runs the built-in checks and the user's own."""
 
 import importlib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ class Checklist:
         # The kinds that a user's checks report are not known until they have run.
         if not self._own and not KINDS.keys() >= set(self._ignored):
             raise ValueError(arguments.rejection("ignore", f"a list from {list(KINDS)}", ignore))
+        self.gaps = [f"Ignored: {', '.join(self._ignored)}."] if self._ignored else []
 
     def rank_step(self, evidence: Evidence) -> Ranking:
         """What one step shows, with the weights that the evidence is about."""
@@ -65,12 +67,19 @@ class Checklist:
 
 
 def _run_users_check(check: Check, evidence: Evidence) -> tuple[Finding, ...]:
-    # It may call the model, which moves seeds and batch statistics.
-    with preserving(ModelState(backend(), evidence.model).everything):
-        findings = _as_tuple(check(evidence))
-    if not all(isinstance(finding, Finding) for finding in findings):
-        name = getattr(check, "__name__", check)
-        raise TypeError(f"The check `{name}` must yield `Finding`s. Received: {findings!r}")
+    name = getattr(check, "__name__", check)
+    try:
+        # It may call the model, which moves seeds and batch statistics.
+        with preserving(ModelState(backend(), evidence.model).everything):
+            findings = _as_tuple(check(evidence))
+        if not all(isinstance(finding, Finding) for finding in findings):
+            raise TypeError(f"The check `{name}` must yield `Finding`s. Received: {findings!r}")
+    except Exception as error:
+        if not (evidence.history and evidence.history.steps):
+            raise
+        # Raising now would lose what the fit has trained so far.
+        warnings.warn(f"The check `{name}` failed, and training goes on: {error!r}", stacklevel=2)
+        return ()
     return findings
 
 

@@ -19,10 +19,7 @@ class Finding:
     """One cause of bad training, as a check reports it and a `Diagnosis` lists it.
 
     Args:
-        kind: A short name, which `ignore=` takes. The built-in kinds are `"nonfinite"`,
-            `"loss_mismatch"`, `"imbalance"`, `"unscaled"`, `"learning_rate"`, `"no_signal"`,
-            `"dead"`, `"saturated"`, `"disconnected"`, `"exploding"`, `"vanishing"` and
-            `"short_memory"`.
+        kind: A short name, which `ignore=` takes. docs/findings.md has the built-in ones.
         severity: `"problem"` if the model, or a part of it, will not train; `"warning"` if it may
             train badly; `"note"` if nothing need be done.
         layer: The path of the layer where it starts, or `None` if the cause is in the data, the

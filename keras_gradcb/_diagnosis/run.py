@@ -1,5 +1,6 @@
 """Diagnoses a model once, or again and again during a fit."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,14 +62,14 @@ def diagnose(
     findings = checklist.findings(evidence)
     has_wrong_loss = any(f.kind == "loss_mismatch" and f.severity == "problem" for f in findings)
     trial = evidence.trial_at_own_rate if has_wrong_loss else evidence.trial
-    scope = [f"Looked at one training step on {evidence.sample.scope}.", *evidence.gaps]
+    scope = f"Looked at one training step on {evidence.sample.scope}."
     return Diagnosis(
         model.name,
         evidence.loss,
         tuple(findings),
         evidence.layers,
         tuple(trial.runs) if trial else (),
-        " ".join([*scope, trial.summary()] if trial else scope),
+        " ".join([scope, *evidence.gaps, *([trial.summary()] if trial else []), *checklist.gaps]),
         _wanted_a_trial=trial_steps > 0,
     )
 
@@ -83,20 +84,20 @@ class FitDiagnoser:
         self._initial_ranking: Ranking | None = None
 
     def diagnose(self, model: keras.Model, batch: Batch, checklist: Checklist) -> Diagnosis:
-        known = {"initial": self._initial} if self._initial else {}
-        evidence = evidence_of(model, Sample(batch), history=self.history, compiles=False, **known)
         if self.history.kernels is None:
-            self.history.begin(model, evidence.learning_rate)
-            if not evidence.is_trained:
-                self._initial, self._initial_ranking = evidence, checklist.rank_step(evidence)
-                self.history.began_untrained = True
-                # These are compared later, so they are read before training changes the weights.
-                _ = evidence.kernel_sizes, evidence.weights_norm, evidence.terms, evidence.layers
+            self.history.begin(model)
+        known = {"initial": self._initial} if self._initial else {}
+        history = copy.deepcopy(self.history)  # So that no check can change it.
+        evidence = evidence_of(model, Sample(batch), history=history, compiles=False, **known)
+        if history.began_untrained and not self._initial:
+            self._initial, self._initial_ranking = evidence, checklist.rank_step(evidence)
+            # These are compared later, so they are read before training changes the weights.
+            _ = evidence.kernel_sizes, evidence.weights_norm, evidence.terms, evidence.layers
         findings = checklist.findings(evidence, self._initial_ranking)
         scope = (
             f"Looked at one training step on the fit's first batch, of "
             f"{count(evidence.sample.size, 'row')}, and at the loss of "
             f"{count(self.history.steps, 'step')}."
         )
-        scope = " ".join([scope, *evidence.gaps])
+        scope = " ".join([scope, *evidence.gaps, *checklist.gaps])
         return Diagnosis(model.name, evidence.loss, tuple(findings), evidence.layers, scope=scope)

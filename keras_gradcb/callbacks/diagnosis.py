@@ -1,6 +1,7 @@
 """Diagnoses a model while it trains."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ class GradientDiagnosis(GradientCallback):
             at the start, after epochs 1, 2, 4, 8 and so on, and after the last.
         verbose: 1 prints the findings; 0 is silent.
         checks: Checks of your own, as in `diagnose`. Their `Evidence` also has the fit's `history`.
+            An error in one is raised before the first step, and is only a warning after it.
         ignore: Kinds of finding to leave out, as in `diagnose`.
 
     Attributes:
@@ -62,7 +64,7 @@ class GradientDiagnosis(GradientCallback):
         self._diagnoser = FitDiagnoser()
         self._epochs_done = 0
         self._is_current = False
-        self._announced: set[tuple[str, str, str | None]] = set()
+        self._announced: Counter[tuple[str, str, str | None]] = Counter()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_batch": None, "_diagnoser": FitDiagnoser()}
@@ -102,7 +104,7 @@ class GradientDiagnosis(GradientCallback):
             "batch": copy_to_host(self._batch),
             "watch": self._diagnoser.history.get_state(self.model),
             "epochs_done": self._epochs_done,
-            "announced": list(self._announced),
+            "announced": list(self._announced.elements()),
         }
 
     def set_backup_state(self, state: dict[str, Any]) -> None:
@@ -111,7 +113,7 @@ class GradientDiagnosis(GradientCallback):
             layers = tuple(LayerRecord(**layer) for layer in saved["layers"])
             self.diagnosis = Diagnosis(**{**saved, "findings": findings, "layers": layers})
         self._batch, self._is_current = as_tensors(state["batch"]), state["is_current"]
-        self._epochs_done, self._announced = state["epochs_done"], set(state["announced"])
+        self._epochs_done, self._announced = state["epochs_done"], Counter(state["announced"])
         self._diagnoser.history.set_state(self.model, state["watch"])
 
     def _on_batch(self, batch: Batch) -> None:
@@ -125,8 +127,13 @@ class GradientDiagnosis(GradientCallback):
         self._diagnoser.history.is_early = is_early
         self.diagnosis = self._diagnoser.diagnose(self.model, self._batch, self._checklist)
         self._is_current = True
-        new = [f for f in self.diagnosis.findings if _identity(f) not in self._announced]
-        self._announced.update(map(_identity, new))
+        # A message changes with its numbers, so findings that differ in nothing else are counted.
+        new, seen = [], Counter[tuple[str, str, str | None]]()
+        for finding in self.diagnosis.findings:
+            seen[identity := (finding.kind, finding.severity, finding.layer)] += 1
+            if seen[identity] > self._announced[identity]:
+                new.append(finding)
+        self._announced |= seen
         for finding in new:
             self.gradient_run.log(EVENTS, f"GradientDiagnosis, {when}: {finding}")
         if new and self.verbose:
@@ -135,7 +142,3 @@ class GradientDiagnosis(GradientCallback):
     def _is_frozen(self) -> bool:
         # A model that is not built yet has no weights at all.
         return bool(self.model.built or self.model.weights) and not self.model.trainable_weights
-
-
-def _identity(finding: Finding) -> tuple[str, str, str | None]:
-    return finding.kind, finding.severity, finding.layer

@@ -48,7 +48,8 @@ def test_a_users_findings_are_sorted_in_and_keep_their_severity():
 @on_one_backend
 def test_ignore_drops_built_in_kinds_and_a_users_own():
     assert kinds(accused(dead_layer(), X, VALUES)) == ["dead"]
-    assert not gradcb.diagnose(dead_layer(), X, VALUES, ignore=["dead"]).findings
+    diagnosis = gradcb.diagnose(dead_layer(), X, VALUES, ignore=["dead"])
+    assert not diagnosis.findings and "Ignored: dead." in diagnosis.scope
     options = {"checks": loss_is_negative, "ignore": "negative_loss"}
     assert not gradcb.diagnose(negative(), X, VALUES, **options).findings
 
@@ -114,6 +115,32 @@ def test_the_callback_ignores_kinds():
     callback = gradcb.GradientDiagnosis(verbose=0, ignore=["dead"])
     dead_layer().fit(X, VALUES, callbacks=[callback], verbose=0)
     assert not callback.diagnosis.findings
+
+
+@on_one_backend
+def test_the_callback_prints_a_further_finding_of_a_kind_once(capsys):
+    def columns(evidence):
+        lengths.append(len(evidence.history.losses))
+        evidence.history.losses.clear()  # The fit's own record must not suffer.
+        for name in "ab"[: 1 + bool(evidence.history.steps)]:
+            yield gradcb.Finding("mine", "note", None, f"Column {name}, {evidence.loss}.", "")
+
+    lengths, callback = [], gradcb.GradientDiagnosis(checks=[columns])
+    mlp().fit(X, VALUES, 64, epochs=2, callbacks=[callback], verbose=0)
+    printed = capsys.readouterr().out
+    assert printed.count("Column a") == printed.count("Column b") == 1
+    assert lengths == [0, 4, 8]
+
+
+@on_one_backend
+def test_a_check_that_fails_ends_a_fit_only_before_it_has_trained():
+    def fails_from(step):
+        return gradcb.GradientDiagnosis(checks=[lambda e: [] if e.history.steps < step else 1 / 0])
+
+    with pytest.raises(ZeroDivisionError):
+        mlp().fit(X, VALUES, callbacks=[fails_from(0)], verbose=0)
+    with pytest.warns(UserWarning, match="training goes on: ZeroDivisionError"):
+        assert mlp().fit(X, VALUES, epochs=2, callbacks=[fails_from(1)], verbose=0).epoch == [0, 1]
 
 
 def test_the_page_of_findings_is_up_to_date():

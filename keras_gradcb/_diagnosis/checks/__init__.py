@@ -1,7 +1,10 @@
 """The built-in checks. A file is named after its kind, and its docstring is that kind's section of
 docs/findings.md. Files that begin with `_` hold what several kinds share.
 
-To register a check, add its `file.function` to one of these lists, ahead of its effects.
+To register a check, add its `file.function` to one of these lists, ahead of its effects. A
+*symptom* is something that goes wrong with the signal or the gradient inside the layers. A *cause*
+is a choice of the user's, such as the data, the loss, an initializer or the rate. Only a cause can
+make the declarations that ranking.py describes.
 """
 
 # What goes wrong inside the layers. A problem hides the findings before and after its layer, and

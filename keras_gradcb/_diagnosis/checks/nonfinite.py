@@ -3,7 +3,6 @@
 It is always a problem, and is reported where `locate_nonfinite` finds its origin.
 """
 
-import dataclasses
 from collections.abc import Iterator
 
 from keras_gradcb._analysis.origin import Origin
@@ -55,8 +54,6 @@ def _case(evidence: Evidence, origin: Origin) -> str:
 
 
 def _finding(evidence: Evidence, origin: Origin) -> Finding:
-    if (rows := evidence.sample.rows) is not None:
-        origin = dataclasses.replace(origin, rows=tuple(int(rows[row]) for row in origin.rows))
-    text = f"{origin}{' of the batch' if origin.rows and rows is None else ''}"
+    text = f"{origin}{' of the batch' if origin.rows and evidence.sample.rows is None else ''}"
     message = f"{text[0].upper()}{text[1:]}."
     return Finding("nonfinite", "problem", origin.layer, message, _FIXES[_case(evidence, origin)])

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import keras
@@ -45,7 +46,8 @@ class Evidence:
 
     `diagnose` and `GradientDiagnosis` give one to each check, built-in or your own. It is
     read-only, and measures a field when a check first reads it. Most fields come from one training
-    step that changes nothing. Make one yourself to try a check out.
+    step that changes nothing. To try a check out, make one yourself, and read it before you train
+    further.
 
     Args:
         model: A compiled model.
@@ -57,7 +59,7 @@ class Evidence:
 
     Attributes:
         model: The Keras model.
-        x: The inputs of the batch that was examined, as NumPy arrays.
+        x: The inputs of the batch that was examined, as NumPy arrays in the structure of yours.
         y: Its targets, or `None`.
         loss: Its loss. `None` if a custom `train_step` shows none.
         layers: One record for each call of a layer, as in `Diagnosis.layers`.
@@ -68,9 +70,11 @@ class Evidence:
         gradient_norm: The global norm of the gradient.
         learning_rate: The present rate, or 0 without an optimizer.
         is_trained: Whether the optimizer has made an update.
-        origin: The `Origin` of a NaN, an Inf or an impossible label in the step, or `None`.
-        initial: For a trained model, the `Evidence` from before training: from the start of the
-            fit, or with freshly initialized weights. Otherwise `None`.
+        origin: The `Origin` of a NaN, an Inf or an impossible label in the step, or `None`. Its
+            `rows` are those of your arrays, or else count within the batch.
+        initial: For a trained model, the `Evidence` from before training, and otherwise `None`.
+            That is from the start of the fit, if it began untrained, or else from freshly
+            initialized weights. Its `model` is the same object, which has the present weights.
         trial: The trial, whose `runs` are as in `Diagnosis.trials`, or `None`.
         history: In a fit, its `steps` so far, its `first_losses` and its latest `losses`, up to 20
             of each. Otherwise `None`.
@@ -181,7 +185,10 @@ class Evidence:
     @_measured
     def origin(self) -> Origin | None:
         is_valid = self.step.recording.finite and not self.step.has_invalid_labels
-        return None if is_valid else locate_in_batch(self.model, self.sample.batch)
+        origin = None if is_valid else locate_in_batch(self.model, self.sample.batch)
+        if origin is None or self.sample.rows is None:
+            return origin
+        return replace(origin, rows=tuple(self.sample.rows[list(origin.rows)].tolist()))
 
     @property
     def has_bad_batch(self) -> bool:

@@ -33,9 +33,12 @@ class Diagnosis:
         model_name: The model's name.
         loss: The loss on the batch, or `None` if the step shows none.
         findings: The `Finding`s: the most severe first, and causes before their effects.
-        layers: One record for each call of a layer, from input to output, with its `name`, `type`,
-            `activation`, `inputs`, `output_shape`, `output_rms`, `gradient_norm`,
-            `weight_gradient_norm`, `dead`, `saturated` and `memory`. `pandas.DataFrame` takes them.
+        layers: One record for each call of a layer, from input to output, which `pandas.DataFrame`
+            takes. It has the layer's `name`, `type`, `activation`, `inputs`, `output_shape` and
+            `output_rms`, the `gradient_norm` at its outputs, and its `weight_gradient_norm`. `dead`
+            is the share of its ReLU units that are always zero, `saturated` the share of its
+            outputs where the activation is flat, and `memory` a recurrent layer's gradient at its
+            weakest time step over its strongest. A field that does not apply is `None`.
         trials: One record for each trial run, with its `learning_rate`, its `losses`, and whether
             it had `fresh` weights or repeated `one_batch`.
         scope: In words, what was looked at. A result without findings clears nothing else.

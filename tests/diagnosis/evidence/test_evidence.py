@@ -57,3 +57,11 @@ def test_the_initial_evidence_has_fresh_weights_and_leaves_the_trained_ones():
     assert evidence.initial.loss == pytest.approx(np.mean(VALUES**2), rel=1e-5)
     assert evidence.initial.weights_norm == 0 and evidence.loss < evidence.initial.loss
     assert_same(state(model), before)
+
+
+@on_one_backend
+def test_an_origin_has_the_row_numbers_of_the_users_array():
+    x = X.copy()
+    x[200:, 0] = np.nan
+    rows = gradcb.Evidence(mlp(), x, VALUES, batch_size=32).origin.rows
+    assert len(rows) == 7 and min(rows) >= 200
