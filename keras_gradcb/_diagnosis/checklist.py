@@ -19,6 +19,7 @@ KINDS = {
     kind: importlib.import_module(f"{built_in.__name__}.{kind}")
     for kind, _ in (name.split(".") for name in [*_NAMES, *built_in.SYMPTOMS_OF_NAN])
 }
+_MAY_BE_CHANCE = [kind for kind, file in KINDS.items() if getattr(file, "MAY_BE_CHANCE", False)]
 
 
 class Checklist:
@@ -38,11 +39,10 @@ class Checklist:
     def rank_step(self, evidence: Evidence) -> Ranking:
         """What one step shows, with the weights that the evidence is about."""
         with weights_in_place(evidence):
-            names = built_in.SYMPTOMS_OF_NAN if evidence.origin else built_in.SYMPTOMS
-            found = [finding for check in self._built_in(names) for finding in check(evidence)]
-            ranking = Ranking(
-                [], found[:1] if evidence.origin else one_per_path(evidence.graph, found)
-            )
+            ranking = Ranking([], self._symptoms(evidence))
+            # Repeating the step is slow, so it is done only for a finding that would be shown.
+            if any(f.kind in _MAY_BE_CHANCE for f in serious(ranking.symptoms)):
+                ranking.symptoms = self._symptoms(evidence.repeated)
             for check in self._built_in(built_in.CAUSES_IN_A_STEP):
                 ranking.add(check, evidence)
         return ranking
@@ -59,6 +59,11 @@ class Checklist:
             ranking.add(check, evidence)
         own = [f for check in self._own for f in _run_users_check(check, evidence)]
         return ranking.in_order(KINDS, [f for f in own if f.kind not in self._ignored])
+
+    def _symptoms(self, evidence: Evidence) -> list[Finding]:
+        names = built_in.SYMPTOMS_OF_NAN if evidence.origin else built_in.SYMPTOMS
+        found = [finding for check in self._built_in(names) for finding in check(evidence)]
+        return found[:1] if evidence.origin else one_per_path(evidence.graph, found)
 
     def _built_in(self, names: Sequence[str]) -> Iterator[Check]:
         for kind, function in (name.split(".") for name in names):

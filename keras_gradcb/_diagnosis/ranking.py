@@ -2,10 +2,11 @@
 
 This file names no kind of finding. What depends on a kind is declared in that kind's file:
 
-- `LEADS_TO` lists the kinds of symptom that it can cause. It is as severe as the worst of them.
+- `LEADS_TO` lists the kinds of symptom that a cause can lead to. It is as severe as the worst.
 - `CONFIRMED_BY` lists the kinds that make a note of it as severe as they are.
-- `@only_if(condition)` keeps a check from running if the findings so far make it pointless.
-- `@placed_by(function)` lets a check weigh its findings against those so far.
+- `MAY_BE_CHANCE` has a symptom checked again, after repeats of the step with new random draws.
+- `@only_if(condition)` skips a check for causes if the findings so far make it pointless.
+- `@placed_by(function)` lets a check for causes weigh its findings against those so far.
 """
 
 import dataclasses

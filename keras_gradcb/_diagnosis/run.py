@@ -30,21 +30,22 @@ def diagnose(
 
     Args:
         model: A compiled model. If it has its own `train_step`, that step is examined.
-        x: Inputs, in any form that `fit` takes.
+        x: Inputs, in any form that `fit` takes. In pandas data, `pd.NA` counts as NaN.
         y: Targets, as in `fit`.
         sample_weight: Weights of the rows, as in `fit`.
         batch_size: The most rows of arrays to put in a batch. A large model gets fewer, down to
             16. Datasets, generators and loaders keep their own batches.
         trial_steps: Also makes trial runs of up to this many steps at a few learning rates, and
             then puts everything back. That finds a wrong rate, and labels that do not belong to
-            their inputs. 200 suits most models.
+            their inputs. 200 suits most models. Each run shows a progress bar, and the same
+            model and data give the same trial.
         checks: Checks of your own, to run after the built-in ones. Each is a function that takes
             an `Evidence` and yields `Finding`s.
-        ignore: Kinds of finding to leave out, such as `["dead"]`. An ignored finding hides no
-            other, so its effects may then be reported.
+        ignore: Kinds of finding to leave out, such as `["dead"]`. What such a finding would have
+            hidden may then be reported. An unknown kind is an error, unless you give `checks`.
 
     Returns:
-        A `Diagnosis`.
+        A `Diagnosis`. Shapes that Keras refuses raise Keras' own error instead.
 
     Example:
 
@@ -61,7 +62,7 @@ def diagnose(
     )
     findings = checklist.findings(evidence)
     has_wrong_loss = any(f.kind == "loss_mismatch" and f.severity == "problem" for f in findings)
-    trial = evidence.trial_at_own_rate if has_wrong_loss else evidence.trial
+    trial = evidence.shortest_trial if has_wrong_loss else evidence.trial
     scope = f"Looked at one training step on {evidence.sample.scope}."
     return Diagnosis(
         model.name,
@@ -84,12 +85,12 @@ class FitDiagnoser:
         self._initial_ranking: Ranking | None = None
 
     def diagnose(self, model: keras.Model, batch: Batch, checklist: Checklist) -> Diagnosis:
-        if self.history.kernels is None:
-            self.history.begin(model)
         known = {"initial": self._initial} if self._initial else {}
         history = copy.deepcopy(self.history)  # So that no check can change it.
         evidence = evidence_of(model, Sample(batch), history=history, compiles=False, **known)
-        if history.began_untrained and not self._initial:
+        if self.history.kernels is None:
+            self.history.begin(model, evidence.learning_rate)
+        if self.history.began_untrained and not self._initial:
             self._initial, self._initial_ranking = evidence, checklist.rank_step(evidence)
             # These are compared later, so they are read before training changes the weights.
             _ = evidence.kernel_sizes, evidence.weights_norm, evidence.terms, evidence.layers

@@ -66,6 +66,13 @@ def test_an_ignored_finding_does_not_hide_another_fault():
 
 
 @on_one_backend
+def test_impossible_labels_are_reported_if_their_cause_is_ignored():
+    model = mlp(1, "softmax", loss="sparse_categorical_crossentropy")
+    assert kinds(accused(model, X, IDS)) == ["loss_mismatch"]
+    assert "nonfinite" in kinds(accused(model, X, IDS, ignore=["loss_mismatch"]))
+
+
+@on_one_backend
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [

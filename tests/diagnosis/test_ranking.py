@@ -2,6 +2,7 @@
 
 import re
 
+import keras
 import numpy as np
 import pytest
 from diagnosis_helpers import (
@@ -83,3 +84,34 @@ def test_a_model_that_keras_has_emptied_gets_a_clear_error():
         model.fit(((X[:n], VALUES[:n]) for n in (0, 0)), shuffle=False, verbose=0)
     with pytest.raises(ValueError, match="has lost its weights"):
         accused(model, X, VALUES)
+
+
+@on_one_backend
+def test_a_cut_that_another_problem_hides_costs_no_repeats_of_the_step():
+    calls = []
+    counter = layers.Lambda(lambda x: calls.append(1) or x, output_shape=(6,))
+    wide = keras.initializers.RandomNormal(stddev=5)
+    body = [layers.Dense(32, "relu", kernel_initializer=wide) for _ in range(5)]
+    clipped = layers.Lambda(lambda x: keras.ops.clip(x, -1, 1))
+    model = build(counter, *body, layers.Dense(1, kernel_initializer=wide), clipped)
+    calls.clear()
+    assert kinds(accused(model, X, np.tanh(VALUES))) == ["exploding"]
+    assert len(calls) < 5
+
+
+@on_one_backend
+def test_all_trial_runs_are_reported_if_the_rate_makes_a_mismatch_a_problem():
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model = mlp(4, "softmax", loss=loss, optimizer=optimizers.Adam(3.0))
+    train(model, X, IDS)
+    diagnosis = gradcb.diagnose(model, X, IDS, trial_steps=30)
+    assert ("loss_mismatch", "problem") in [(f.kind, f.severity) for f in diagnosis.findings]
+    assert len(diagnosis.trials) > 2 and "No other rate" not in diagnosis.scope
+
+
+@on_one_backend
+def test_a_bad_row_outside_the_batch_does_not_hide_a_rate_of_zero():
+    x = X.copy()
+    x[201, 0] = np.nan
+    found = accused(mlp(optimizer=optimizers.SGD(0.0)), x, VALUES, batch_size=16)
+    assert kinds(found) == ["nonfinite", "learning_rate"]

@@ -3,8 +3,8 @@ docs/findings.md. Files that begin with `_` hold what several kinds share.
 
 To register a check, add its `file.function` to one of these lists, ahead of its effects. A
 *symptom* is something that goes wrong with the signal or the gradient inside the layers. A *cause*
-is a choice of the user's, such as the data, the loss, an initializer or the rate. Only a cause can
-make the declarations that ranking.py describes.
+is a choice of the user's, such as the data, the loss, an initializer or the rate. ranking.py says
+what each can declare.
 """
 
 # What goes wrong inside the layers. A problem hides the findings before and after its layer, and
@@ -30,12 +30,12 @@ SYMPTOMS_OF_NAN = ["exploding.until_overflow", "nonfinite.in_model"]
 # Causes that one step shows. After a failed fit, these and the symptoms are also checked with the
 # initial weights.
 CAUSES_IN_A_STEP = [
-    "nonfinite.in_data",
     "loss_mismatch.check",
     "unscaled.check",
     "exploding.unbounded_state",
     "learning_rate.unusual",
     "learning_rate.overshooting",
+    "nonfinite.in_data",
 ]
 # Causes that are checked once, with all other evidence at hand. If in doubt, add yours at the end.
 CAUSES_IN_A_RUN = [

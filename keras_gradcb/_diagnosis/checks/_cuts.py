@@ -27,12 +27,11 @@ class Cut(NamedTuple):
         return f"No gradient reaches '{self.starved[-1].path}'{more}"
 
 
-def find_cuts(evidence: Evidence, dropped: set[int]) -> Iterator[Cut]:
-    """Layers that hold `dropped` weights are left out: they were only dropped at random."""
+def find_cuts(evidence: Evidence) -> Iterator[Cut]:
     nodes = evidence.graph.nodes
     reached = {id(node.operation) for node in nodes if node.reached}
     starved = [node for node in nodes if node.weights and id(node.operation) not in reached]
-    starved = [node for node in starved if dropped.isdisjoint(node.weights)]
+    starved = [node for node in starved if evidence.dropped_weights.isdisjoint(node.weights)]
     if not starved or (not reached and abs(evidence.loss or 0) < _FITTED):
         return
     is_total = not any(entry.reached for entry in evidence.graph.entries())

@@ -1,7 +1,7 @@
 """ReLU units that are zero for the whole batch pass no gradient, and cannot recover.
 
-It is a problem from {_blocked.BLOCKED:.0%} of a layer's units, unless a branch leads around the
-layer, and a warning from {_blocked.MOSTLY_BLOCKED:.0%}. A healthy layer has up to about half of its
+It is a problem over {_blocked.BLOCKED:.0%} of a layer's units, unless a branch leads around the
+layer, and a warning over {_blocked.MOSTLY_BLOCKED:.0%}. A healthy layer has up to about half of its
 units off.
 """
 

@@ -1,22 +1,23 @@
 """A trainable layer gets no gradient or is never called, so it cannot learn.
 
-The step is repeated 16 times first, as the layer may only have been dropped at random. With a
+The step is first repeated up to 16 times, as the layer may have been dropped at random. With a
 custom `train_step`, an unused head is a warning, and a separate network such as a teacher is a
 note. Normalizing over one feature, or over a batch of one row, also counts: it leaves a constant.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import keras
 
 from keras_gradcb._diagnosis.checks._cuts import Cut, find_cuts
 from keras_gradcb._diagnosis.evidence import Evidence, Node, closure
-from keras_gradcb._diagnosis.ranking import serious
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._keras.internals import has_custom_step
 from keras_gradcb._utils.names import count
+
+MAY_BE_CHANCE = True
 
 _LEFT_OUT = "The model's own `train_step` does not train the network that it belongs to."
 _IF_LEFT_OUT = "Nothing to do for a teacher or a target network. Otherwise, take its gradient too."
@@ -39,24 +40,9 @@ def normalizing_one_value(evidence: Evidence) -> Iterator[Finding]:
             yield Finding("disconnected", severity, node.path, message, fix)
 
 
-def cut_off(evidence: Evidence) -> list[Finding]:
+def cut_off(evidence: Evidence) -> Iterator[Finding]:
     """Layers that are called, and that no gradient reaches."""
-
-    def find(evidence: Evidence, dropped: set[int]) -> Iterator[Finding]:
-        return (_explain(evidence, cut) for cut in find_cuts(evidence, dropped) if not cut.reason)
-
-    return _unless_dropped(find, evidence)
-
-
-def unused(evidence: Evidence) -> list[Finding]:
-    """Layers that are never called, and single weights that the loss does not depend on."""
-    return _unless_dropped(_unused, evidence)
-
-
-def _unless_dropped(find: Callable[..., Iterator[Finding]], evidence: Evidence) -> list[Finding]:
-    """Repeating the step is slow, so it is done only to confirm a problem or a warning."""
-    found = list(find(evidence, set()))
-    return list(find(evidence, evidence.dropped_weights)) if serious(found) else found
+    return (_explain(evidence, cut) for cut in find_cuts(evidence) if not cut.reason)
 
 
 def _explain(evidence: Evidence, cut: Cut) -> Finding:
@@ -104,16 +90,17 @@ def _shapes(nodes: set[Node]) -> Counter[tuple[int, ...]]:
     return Counter(tuple(weight.shape) for weight in weights.values())
 
 
-def _unused(evidence: Evidence, dropped: set[int]) -> Iterator[Finding]:
+def unused(evidence: Evidence) -> Iterator[Finding]:
+    """Layers that are never called, and single weights that the loss does not depend on."""
     is_custom = has_custom_step(evidence.model)
-    found = evidence.step.uncalled(dropped)
+    found = evidence.step.uncalled(evidence.dropped_weights)
     if uncalled := [path for path, is_copy in found if not (is_copy and is_custom)]:
         first, *others = uncalled
         also = f" Nor {'was' if len(others) == 1 else 'were'} {count(len(others), 'other layer')}."
         message = "It has trainable weights but was never called." + (also if others else "")
         fix = "Call it in `call`, remove it, or set its `trainable = False` if that is meant."
         yield Finding("disconnected", "warning" if is_custom else "problem", first, message, fix)
-    known = evidence.step.norms.keys() | dropped
+    known = evidence.step.norms.keys() | evidence.dropped_weights
     for node in evidence.graph.nodes:
         idle = [weight.name for key, weight in node.weights.items() if key not in known]
         if idle and node.reached and _is_left_out(evidence, [node]):

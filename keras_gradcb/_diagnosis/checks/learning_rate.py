@@ -7,8 +7,8 @@ one that trains the most parameters is judged, and a trial scales all rates toge
 
 | Evidence | Severity |
 | --- | --- |
-| The rate is 0, or SGD must overshoot (see `exploding`) with well-scaled kernels and data |
-  Problem |
+| The rate is 0 before a fit, or SGD must overshoot (see `exploding`) with well-scaled kernels and
+  data | Problem |
 | One step changes the kernels by over {HUGE_STEP:.0%} of their size, or under {TINY_STEP:g} | Note
   |
 | After a fit, the steps are large, kernels have grown {GROWN} times, and layers are damaged or the

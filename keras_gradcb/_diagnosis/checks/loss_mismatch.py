@@ -59,7 +59,8 @@ class Mismatch(NamedTuple):
 def _hiding_its_effects(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
     """An output that cannot serve its loss may look flat or cut off, and is neither."""
     ranking.causes += found
-    ends = [output.node for output in unfit_outputs(evidence) if not evidence.origin]
+    unfit = {finding.layer for finding in _in_batch(evidence) if finding.severity == "problem"}
+    ends = [o.node for o in evidence.outputs if o.layer in unfit and not evidence.origin]
     paths = {node.path for end in ends for node in (end, *end.last_weighted())}
     ranking.symptoms = [
         f for f in ranking.symptoms if f.layer not in paths or f.kind in ("exploding", "dead")
@@ -72,12 +73,6 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     for suspect in evidence.suspects:
         found[:0] = not_among(found, (f for f in _in_batch(suspect) if f.severity == "problem"))
     yield from found
-
-
-def unfit_outputs(evidence: Evidence) -> list[ModelOutput]:
-    """The outputs whose mismatch is a problem."""
-    layers = {finding.layer for finding in _in_batch(evidence) if finding.severity == "problem"}
-    return [output for output in evidence.outputs if output.layer in layers]
 
 
 def _in_batch(evidence: Evidence) -> Iterator[Finding]:

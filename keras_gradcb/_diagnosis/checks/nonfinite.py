@@ -1,13 +1,14 @@
 """A NaN, an Inf or an impossible label reaches the loss or a gradient, or a batch is empty.
 
-It is always a problem, and is reported where `locate_nonfinite` finds its origin.
+It is a problem, at the origin that `locate_nonfinite` finds, unless `exploding` or `loss_mismatch`
+explains it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from keras_gradcb._analysis.origin import Origin
-from keras_gradcb._diagnosis.checks import loss_mismatch
 from keras_gradcb._diagnosis.evidence import Evidence
+from keras_gradcb._diagnosis.ranking import Ranking, placed_by
 from keras_gradcb._diagnosis.records import Finding
 
 _FIXES = {
@@ -26,14 +27,18 @@ _FIXES = {
 }
 
 
+def _first(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
+    """Labels are also impossible for an output with too few units, which is then the cause."""
+    has_wrong_loss = ranking.has_problem("loss_mismatch")
+    ranking.causes[:0] = [f for f in found if not (has_wrong_loss and f.advice == _FIXES["labels"])]
+
+
+@placed_by(_first)
 def in_data(evidence: Evidence) -> Iterator[Finding]:
     for batch in [*evidence.suspects[-1:], evidence]:
         if batch.origin and batch.has_bad_batch:
-            # Labels are also impossible for an output that has too few units.
-            is_label = _case(batch, batch.origin) == "labels"
-            if not (is_label and any(loss_mismatch.unfit_outputs(batch))):
-                yield _finding(batch, batch.origin)
-                break
+            yield _finding(batch, batch.origin)
+            break
     if (index := evidence.sample.empty_batch) is not None:
         message = f"Batch {index} of the data is empty, and a mean over no rows is NaN."
         fix = "Count the batches as `math.ceil(rows / batch_size)`, and skip any without rows."

@@ -58,16 +58,6 @@ def last_layers(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("saturated", "problem", node.path, message, fix.strip())
 
 
-def is_present(evidence: Evidence) -> bool:
-    """Whether large values have saturated a layer. A softmax over one unit needs none."""
-    nodes = [
-        node
-        for node in evidence.graph.nodes
-        if node.units > 1 or node.record.activation != "softmax"
-    ]
-    return any(_is_saturated_hidden_layer(n) or _is_stuck_output(evidence, n) for n in nodes)
-
-
 def _is_stuck_output(evidence: Evidence, node: Node) -> bool:
     """A saturated output is healthy if it is right, or if the loss reads the logits behind it."""
     if (node.record.saturated or 0) <= _blocked.BLOCKED or node.is_hidden():

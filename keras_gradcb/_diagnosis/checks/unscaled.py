@@ -15,16 +15,19 @@ Inputs are judged where they reach the first trainable layer, so token ids, and 
   needs over {MANY_STEPS:,} steps to get there from a tanh | Targets in the hundreds mostly train.
   Adam's step does not grow with the error |
 | Targets with an RMS under {TINY_TARGETS} | One update changes the outputs by more |
+
+Targets that must stay positive are to be divided, and others standardized.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import keras
 import numpy as np
 
-from keras_gradcb._diagnosis.checks import _advice, exploding, saturated
+from keras_gradcb._diagnosis.checks import _advice, exploding
 from keras_gradcb._diagnosis.evidence import Evidence, LayerGraph, ModelOutput, Node, TensorStats
 from keras_gradcb._diagnosis.evidence.loss_form import LOGARITHMIC, RELATIVE
+from keras_gradcb._diagnosis.ranking import Ranking, placed_by
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._utils.rounding import significant
 
@@ -39,12 +42,25 @@ WORSE_THAN_CONSTANT, LARGER_THAN_TARGETS = 1.3, 9
 _STANDARDIZE = "`keras.layers.Normalization()` as the first layer, after its `adapt(np.asarray(x))`"
 
 
+def _with_saturation(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
+    """A saturated layer shows that large inputs do harm, unless another fault explains it."""
+    is_saturated = any(symptom.kind == "saturated" for symptom in ranking.symptoms)
+    ranking.causes += _unscaled(evidence, is_saturated=True) if is_saturated else found
+
+
+@placed_by(_with_saturation)
 def check(evidence: Evidence) -> Iterator[Finding]:
+    return _unscaled(evidence, is_saturated=False)
+
+
+def _unscaled(evidence: Evidence, is_saturated: bool) -> Iterator[Finding]:
     """At most one finding for the inputs, and one for the targets."""
     if evidence.has_learned:
         return
     inputs = (
-        _tiny(evidence, n, n.input) or _large(evidence, n, n.input) or _uneven(n, n.input)
+        _tiny(evidence, n, n.input)
+        or _large(evidence, n, n.input, is_saturated)
+        or _uneven(n, n.input)
         for n in evidence.graph.entries()
         if n.input and np.isfinite(n.input.rms) and _takes_the_data(n)
     )
@@ -96,8 +112,9 @@ def _tiny(evidence: Evidence, node: Node, inputs: TensorStats) -> Finding | None
     return Finding("unscaled", severity, None, message, fix)
 
 
-def _large(evidence: Evidence, node: Node, inputs: TensorStats) -> Finding | None:
-    if inputs.rms <= _advice.LARGE_RMS or node.normalizes or not _harms(evidence, node, inputs.rms):
+def _large(evidence: Evidence, node: Node, inputs: TensorStats, saturates: bool) -> Finding | None:
+    is_large = inputs.rms > _advice.LARGE_RMS and not node.normalizes
+    if not (is_large and _harms(evidence, node, inputs.rms, saturates)):
         return None
     message = (
         f"The values that reach '{node.path}' have an RMS of {inputs.rms:.3g}, not of about 1."
@@ -120,7 +137,7 @@ def _large(evidence: Evidence, node: Node, inputs: TensorStats) -> Finding | Non
     return Finding("unscaled", "warning", layer, message, fix)
 
 
-def _harms(evidence: Evidence, node: Node, size: float) -> bool:
+def _harms(evidence: Evidence, node: Node, size: float, saturates: bool) -> bool:
     """Whether inputs of this RMS can be seen to do harm."""
     if size > LARGE and not _is_normalized(node):
         is_flat = any((other.record.saturated or 0) > 0.5 for other in (node, *node.consumers))
@@ -129,7 +146,7 @@ def _harms(evidence: Evidence, node: Node, size: float) -> bool:
     if (limit := exploding.stable_rate(evidence)) is not None:
         # The stable rate falls with the square of the inputs' size.
         return limit * size**2 > evidence.learning_rate or size > LARGE
-    return not evidence.origin and saturated.is_present(evidence)
+    return saturates
 
 
 def _starts_far_off(output: ModelOutput) -> bool:

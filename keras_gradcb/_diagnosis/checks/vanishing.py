@@ -8,7 +8,8 @@
   each network if the step has several optimizers |
 | A tiny share of a recurrent layer's gradient gets back across unmasked padding | Problem under
   {VANISHED_FOR_SGD:g}, warning under {FADING:g} |
-| All-zero weights, or underflow, stop the gradient | Problem; a note if one step opens the way |
+| All-zero weights, or underflow, stop the gradient | Problem; a warning if another branch learns. A
+  note for a branch or head at or near zero whose first step opens the way |
 """
 
 import math
@@ -104,7 +105,7 @@ def _fix(path: Sequence[Node], start: Node | None = None) -> str:
 
 
 def to_zero(evidence: Evidence) -> Iterator[Finding]:
-    for cut in _cuts.find_cuts(evidence, dropped=set()):
+    for cut in _cuts.find_cuts(evidence):
         if cut.reason == "underflow":
             message = (
                 f"{cut.description}: the signal shrinks layer by layer until it underflows to zero."

@@ -1,9 +1,10 @@
 """The one object through which every check sees a model and its data."""
 
 import contextlib
+import copy
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -72,9 +73,9 @@ class Evidence:
         is_trained: Whether the optimizer has made an update.
         origin: The `Origin` of a NaN, an Inf or an impossible label in the step, or `None`. Its
             `rows` are those of your arrays, or else count within the batch.
-        initial: For a trained model, the `Evidence` from before training, and otherwise `None`.
-            That is from the start of the fit, if it began untrained, or else from freshly
-            initialized weights. Its `model` is the same object, which has the present weights.
+        initial: The `Evidence` from before training, or `None` if there has been none. That is
+            from the start of the fit, if it began untrained, or else from freshly initialized
+            weights. Its `model` and `learning_rate` are the present ones.
         trial: The trial, whose `runs` are as in `Diagnosis.trials`, or `None`.
         history: In a fit, its `steps` so far, its `first_losses` and its latest `losses`, up to 20
             of each. Otherwise `None`.
@@ -99,6 +100,8 @@ class Evidence:
     gaps: list[str]  # A sentence on each thing that was asked for and could not be measured.
     history: FitHistory | None = None
     compiles = True  # False for one of many steps, which share what eager ops have compiled.
+    # The `id`s of weights that got no gradient only by chance. Only `repeated` knows any.
+    dropped_weights: Set[int] = frozenset()
     _trial_steps = 0
 
     def __init__(
@@ -172,9 +175,11 @@ class Evidence:
         return max([self.step.target_rms(), *(output.target_rms for output in self.outputs)])
 
     @_measured
-    def dropped_weights(self) -> set[int]:
-        """The `id`s of the weights that got no gradient in the step, and did in a repeat of it."""
-        return self.step.dropped_weights()
+    def repeated(self) -> "Evidence":
+        """The same evidence, with the `dropped_weights` that repeats of the step have found."""
+        twin = copy.copy(self)
+        vars(twin)["dropped_weights"] = self.step.dropped_weights()
+        return twin
 
     @_measured
     def terms(self) -> LossTerms | None:
@@ -221,7 +226,7 @@ class Evidence:
 
     @functools.cached_property
     def updates(self) -> Updates:
-        return Updates(self.model)
+        return Updates(self.model if self.model.built else self.step.model)  # A step builds it.
 
     @property
     def learning_rate(self) -> float:
@@ -259,8 +264,9 @@ class Evidence:
         return self._run_trial(other_rates=True)
 
     @functools.cached_property
-    def trial_at_own_rate(self) -> Trial | None:
-        return self._run_trial(other_rates=False)
+    def shortest_trial(self) -> Trial | None:
+        """The `trial` if a check has read it, and otherwise one run at the model's own rate."""
+        return self.trial if "trial" in vars(self) else self._run_trial(other_rates=False)
 
     def _run_trial(self, other_rates: bool) -> Trial | None:
         if not self._trial_steps:

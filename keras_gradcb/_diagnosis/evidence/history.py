@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_gradcb._diagnosis.evidence.tensors import values
-from keras_gradcb._diagnosis.evidence.updates import Updates, has_trained
+from keras_gradcb._diagnosis.evidence.updates import has_trained
 from keras_gradcb._stats.loss_curve import WINDOW, LossCurve
 from keras_gradcb._step import array_norm
 
@@ -38,9 +38,9 @@ class FitHistory(LossCurve):
     began_untrained: bool = False
     is_early: bool = False
 
-    def begin(self, model: keras.Model) -> None:
+    def begin(self, model: keras.Model, learning_rate: float) -> None:
         self.began_untrained = not has_trained(model)
-        self.kernels, self.first_rate = _sample_kernels(model), Updates(model).learning_rate
+        self.kernels, self.first_rate = _sample_kernels(model), learning_rate
 
     def add_step(self, loss: float) -> None:
         self.has_overflowed = not self.add(loss)

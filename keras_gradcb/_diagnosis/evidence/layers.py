@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import keras
@@ -95,12 +95,12 @@ class RecordedStep:
                 found |= {id(result.variables[name]) for name, n in result.norms.items() if n}
         return missing & found
 
-    def uncalled(self, dropped: set[int]) -> Iterator[tuple[str, bool]]:
+    def uncalled(self, dropped: Set[int]) -> Iterator[tuple[str, bool]]:
         """The path of each trainable layer that took no part in the step, and whether it is a copy
         of a network that did, as a moving average is. `dropped` weights count as taking part."""
         called = {id(call.operation): call.operation for call in self.recording.calls}
         networks = [_shapes(layer) for layer in called.values() if isinstance(layer, keras.Model)]
-        trained = dropped | {key for key, norm in self.norms.items() if norm}
+        trained = {key for key, norm in self.norms.items() if norm}.union(dropped)
         for path, layer in _uncalled(self.model, "", set(called), trained):
             yield path, _shapes(layer) in networks
 

@@ -65,3 +65,10 @@ def test_an_origin_has_the_row_numbers_of_the_users_array():
     x[200:, 0] = np.nan
     rows = gradcb.Evidence(mlp(), x, VALUES, batch_size=32).origin.rows
     assert len(rows) == 7 and min(rows) >= 200
+
+
+@on_one_backend
+def test_the_rate_of_a_model_that_is_not_built_yet():
+    model = keras.Sequential([layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.5), "mse")
+    assert gradcb.Evidence(model, X, VALUES).learning_rate == 0.5
