@@ -20,6 +20,8 @@ from diagnosis_helpers import (
 from helpers import on_one_backend, only_on
 from keras import layers, optimizers
 
+import keras_gradcb as gradcb
+
 
 def zero_kernels():
     zeros = {"kernel_initializer": "zeros"}
