@@ -114,12 +114,15 @@ class RowFormat:
             variables.setdefault(self._names[id(variable)], variable)
         return variables
 
+    @functools.cached_property
+    def _names_by_source(self) -> list[tuple[GradientSource, list[str]]]:
+        return [(s, [self._names[id(variable)] for variable in s.variables]) for s in self._sources]
+
     def _parts(self, row: list[float], gradients: Sequence[Tensor]) -> list[_RowPart]:
         """The parts of the sources that ran. One inside a `cond` may not have."""
         parts, tensors = [], iter(gradients)
         numbers = iter(row[STEP_HEADER + len(self._state) :])
-        for source in self._sources:
-            names = [self._names[id(variable)] for variable in source.variables]
+        for source, names in self._names_by_source:
             *header, rate, scale = itertools.islice(numbers, PART_HEADER + 2)
             waiting = {names[i] for group in source.accumulated if not next(numbers) for i in group}
             norms = dict(zip(names, numbers, strict=False))

@@ -1,5 +1,6 @@
 """Feeds JAX's train step: donated buffers, and `steps_per_execution`."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -114,7 +115,7 @@ class JaxExecution(Execution):
         reads_ahead = isinstance(iterator, Lookahead) and not runner.is_eager
         self._lookahead: Any = iterator if reads_ahead else None
         private(self._model, "_jax_state_synced")
-        self._keep(tuple(map(list, state)))
+        self._keep(tuple(list(getattr(group, "data", group)) for group in state))  # See `result`.
         if self._model.steps_per_execution > 1 and _stacks_batches():
             group = next(iterator)
             if isinstance(group, list):  # Batches of unequal shapes.
@@ -155,7 +156,11 @@ class JaxExecution(Execution):
         return self._state[group][index]
 
     def result(self, logs: Any) -> Any:
-        return logs, self._state
+        if self._lookahead is None:
+            return logs, self._state
+        # `fit` stores the state on the model, which searches each list for layers while the device
+        # waits. It skips a `UserList`, and while we read ahead, no other code needs real lists.
+        return logs, tuple(map(collections.UserList, self._state))
 
 
 make_runner = JaxRunner
