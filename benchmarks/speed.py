@@ -1,7 +1,8 @@
 """The time of a fit over that of a plain one: `python benchmarks/speed.py [workload ...]`.
 
 Each contender has a twin of the model. They take turns with whole fits, in shuffled order, since a
-machine's speed drifts. "plain again" shows what noise is left.
+machine's speed drifts. "plain again" shows what noise is left: trust a run only if it is within
+0.07 of 1. A fit includes the first histograms, the picture and closing the log, but no compiling.
 """
 
 import argparse

@@ -30,7 +30,8 @@ def diagnose(
 
     Args:
         model: A compiled model. If it has its own `train_step`, that step is examined.
-        x: Inputs, in any form that `fit` takes. In pandas data, `pd.NA` counts as NaN.
+        x: Inputs, in any form that `fit` takes. In pandas data, `pd.NA` and `None` count as NaN.
+            An array that holds text is not searched for it.
         y: Targets, as in `fit`.
         sample_weight: Weights of the rows, as in `fit`.
         batch_size: The most rows of arrays to put in a batch. A large model gets fewer, down to

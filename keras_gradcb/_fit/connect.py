@@ -14,8 +14,8 @@ def always(hook: F) -> F:
     """Marks a Keras hook of a `GradientCallback` as one that no subclass can switch off.
 
     A marked hook runs even if a subclass overrides it without calling `super()`. The built-in
-    callbacks mark theirs. It runs ahead of the override, and but for `on_train_begin` also ahead
-    of the unmarked hooks of all gradient callbacks, which therefore see its outcome.
+    callbacks mark most of theirs. It runs ahead of the override, and but for `on_train_begin` also
+    ahead of the unmarked hooks of all gradient callbacks, which therefore see its outcome.
 
     If several classes of a callback mark the same hook, each runs once, the base class's first.
     So a marked hook should not call `super()`.

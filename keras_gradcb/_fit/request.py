@@ -49,7 +49,8 @@ class GradientRequest:
             are then asked for their requests again. It needs `fit`.
         retry: Called with the `GradientResult` of a skipped step, before any callback sees it. If
             it returns a batch, the callbacks are asked again, and that batch runs instead, once.
-            It needs `fit`.
+            To run the same batch, return `result.withheld.data`, and ask for `rewind_seeds` so
+            that it draws the same random numbers. It needs `fit`.
         on_weights: Called after the update as `on_weights(before, after)`. Both map names to
             trainable weights: copies from before the update, and the variables themselves.
         weights_before: Called with the trainable weights by name. It returns the names that

@@ -21,7 +21,8 @@ class GradientCallback(keras.callbacks.Callback):
     `on_gradient_result` to see tensors and skipped batches. It is an ordinary Keras callback
     otherwise. Keras' hooks need no `super()` call, also in a subclass of a built-in callback, but
     must be overridden in the class and not on an instance. A subclass may be a dataclass, or have
-    a second base such as `keras.callbacks.ModelCheckpoint`.
+    a second base such as `keras.callbacks.ModelCheckpoint`. Only `on_epoch_end` and `on_train_end`
+    of `GradientDiagnosis` and `GradientBackupAndRestore` do need `super()`.
 
     Any gradient callback adds `logs["gradient_norm"]` for the callbacks after it: the latest
     global norm in a batch's logs, and the mean over the applied steps in an epoch's.

@@ -66,6 +66,9 @@ class GradientNaNCheck(GradientCallback):
     as to batch-norm statistics. It then changes no weight, optimizer slot, moving statistic or
     metric. An overflow that a dynamic loss scaler can still handle is not bad.
 
+    A few writes cannot be seen, and so are not undone: those of a raw op or an already traced
+    function on TensorFlow, and on PyTorch one through `.data` that begins after the first step.
+
     A skipped batch repeats the logs of the batch before it, or logs 0 at the very start of a fit.
     An epoch whose batches were all bad logs NaN for its training loss and metrics.
 

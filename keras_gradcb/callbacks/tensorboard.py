@@ -33,7 +33,11 @@ class GradientTensorBoard(GradientCallback):
     A fit that continues or resumes a run stays in it. Any other gets a new one, `gradients_2`.
 
     Histograms have 30 bins from the minimum to the maximum, and count every finite value. The log
-    is complete when `fit` returns or its step raises.
+    is complete when `fit` returns or its step raises. No signal handler is installed for it, so
+    SIGTERM loses what is not yet written.
+
+    The picture of layers covers this fit only, and a pixel shows the largest norm of its steps.
+    About the first 180 spikes get a point of `peak_norm` each, and later ones may share one.
 
     Args:
         log_dir: A folder, or a URL such as `gs://bucket/logs`. `keras.callbacks.TensorBoard` may

@@ -81,6 +81,8 @@ class TorchRollback:
     - In any step's first run, so is every in-place op. That is too slow for each step, so what it
       finds is added to `written_in_place`, and copied at the start from then on.
     - A tensor's version counter shows the rest, too late for this step but not for the next.
+
+    The model's state is listed anew in each step, as a stale list would let a bad batch through.
     """
 
     def __init__(self, step: InstrumentedStep, written_in_place: set[int], is_first: bool) -> None:
