@@ -207,8 +207,8 @@ def _describe(variable: keras.Variable) -> str:
 
 
 def _shape(variable: keras.Variable) -> tuple[int, ...]:
-    """By its value, which a framework's own variable or buffer on a layer has too."""
-    return tuple(variable.value.shape)
+    """A Keras variable knows it even without a value. A framework's own state has only that."""
+    return tuple((variable if isinstance(variable, keras.Variable) else variable.value).shape)
 
 
 def _arrays(variables: list[keras.Variable]) -> list[np.ndarray]:

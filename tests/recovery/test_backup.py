@@ -46,6 +46,15 @@ def resume(model, folder, *callbacks, **arguments):
     return recorder.column("step")
 
 
+@only_on("jax", lacks="fit that empties the model")
+def test_a_model_that_a_failed_plain_fit_has_emptied_is_restored(tmp_path):
+    model, (x, y) = dense_model(), data()
+    interrupt(model, tmp_path)
+    with pytest.raises(TypeError):
+        model.fit(((x[:0], y[:0]) for _ in range(2)), shuffle=False, verbose=0)
+    assert resume(model, tmp_path) == list(range(5, 17))
+
+
 def test_a_resumed_run_ends_with_the_weights_incidents_and_curves_of_an_unbroken_one(tmp_path):
     shuffle = not OLDEST_KERAS  # That one draws from a generator that cannot be saved.
     unbroken = preempted_run.run(tmp_path / "unbroken", shuffle=shuffle)

@@ -276,7 +276,7 @@ class Evidence:
         elif self.updates.optimizer is None:
             reason = "the model was compiled without an optimizer"
         elif is_distributed(self.model):
-            reason = "the model was built in a `tf.distribute` scope. Build it outside for one"
+            reason = "that needs a model that is built outside its `tf.distribute` scope"
         else:
             batches, is_trained = self.sample.trial_batches(self._trial_steps), self.is_trained
             with contextlib.suppress(NoLoss), trial_run(self.model, batches[0]) as runner:
