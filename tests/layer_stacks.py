@@ -51,8 +51,11 @@ def hidden(count, activation="relu", width=64, **options):
     return [layers.Dense(width, activation, **options) for _ in range(count)]
 
 
-class Sides(Custom):
+class Sides(keras.Model):
     """Trains `net`, after whatever `before` does."""
+
+    # It is no subclass, as Keras makes `Custom` functional once any test has built one that way.
+    train_step = Custom.train_step
 
     def __init__(self, net, before):
         super().__init__()
