@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from keras_gradcb._analysis.saved_state import preserving
+from keras_gradcb._analysis.saved_state import assign, preserving
 from keras_gradcb._backend import backend
 from keras_gradcb._diagnosis import checks as built_in
 from keras_gradcb._diagnosis.evidence import Evidence, weights_in_place
@@ -73,9 +73,12 @@ class Checklist:
 
 def _run_users_check(check: Check, evidence: Evidence) -> tuple[Finding, ...]:
     name = getattr(check, "__name__", check)
+    variables = ModelState(backend(), evidence.model).everything
     try:
         # It may call the model, which moves seeds and batch statistics.
-        with preserving(ModelState(backend(), evidence.model).everything):
+        with preserving(variables):
+            if backend().is_stateless:  # JAX's `predict` deletes the arrays that it is given.
+                assign((variable, backend().copy(variable)) for variable in variables)
             findings = _as_tuple(check(evidence))
         if not all(isinstance(finding, Finding) for finding in findings):
             raise TypeError(f"The check `{name}` must yield `Finding`s. Received: {findings!r}")

@@ -100,6 +100,7 @@ def test_a_check_that_calls_the_model_does_not_change_a_fit():
     def meddles(evidence):
         evidence.model(evidence.x, training=True)
         evidence.model.predict(evidence.x, verbose=0)
+        evidence.model.evaluate(evidence.x, evidence.y, verbose=0)
         seen.append((evidence.history.steps, np.random.random()))
         yield gradcb.Finding("mine", "note", None, "Seen.", "")
 
