@@ -90,11 +90,11 @@ class FitDiagnoser:
         history = copy.deepcopy(self.history)  # So that no check can change it.
         evidence = evidence_of(model, Sample(batch), history=history, compiles=False, **known)
         if self.history.kernels is None:
-            self.history.begin(model, evidence.learning_rate)
+            self.history.begin(model, evidence.learning_rate, evidence.is_trained)
         if self.history.began_untrained and not self._initial:
             self._initial, self._initial_ranking = evidence, checklist.rank_step(evidence)
             # These are compared later, so they are read before training changes the weights.
-            _ = evidence.kernel_sizes, evidence.weights_norm, evidence.terms, evidence.layers
+            _ = evidence.kernel_sizes, evidence.terms
         findings = checklist.findings(evidence, self._initial_ranking)
         scope = (
             f"Looked at one training step on the fit's first batch, of "

@@ -59,8 +59,10 @@ class Mismatch(NamedTuple):
 def _hiding_its_effects(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
     """An output that cannot serve its loss may look flat or cut off, and is neither."""
     ranking.causes += found
+    if evidence.origin or not ranking.symptoms:
+        return
     unfit = {finding.layer for finding in _in_batch(evidence) if finding.severity == "problem"}
-    ends = [o.node for o in evidence.outputs if o.layer in unfit and not evidence.origin]
+    ends = [output.node for output in evidence.outputs if output.layer in unfit]
     paths = {node.path for end in ends for node in (end, *end.last_weighted())}
     ranking.symptoms = [
         f for f in ranking.symptoms if f.layer not in paths or f.kind in ("exploding", "dead")

@@ -8,7 +8,6 @@ import keras
 import numpy as np
 
 from keras_gradcb._diagnosis.evidence.tensors import values
-from keras_gradcb._diagnosis.evidence.updates import has_trained
 from keras_gradcb._stats.loss_curve import WINDOW, LossCurve
 from keras_gradcb._step import array_norm
 
@@ -38,14 +37,15 @@ class FitHistory(LossCurve):
     began_untrained: bool = False
     is_early: bool = False
 
-    def begin(self, model: keras.Model, learning_rate: float) -> None:
-        self.began_untrained = not has_trained(model)
+    def begin(self, model: keras.Model, learning_rate: float, is_trained: bool) -> None:
+        self.began_untrained = not is_trained
         self.kernels, self.first_rate = _sample_kernels(model), learning_rate
 
     def add_step(self, loss: float) -> None:
         self.has_overflowed = not self.add(loss)
         if not self.has_overflowed:
-            self.first_losses = [*self.first_losses, loss][:WINDOW]
+            if len(self.first_losses) < WINDOW:
+                self.first_losses.append(loss)
             if self.steps % WINDOW == 0:
                 self.update_best()
 
