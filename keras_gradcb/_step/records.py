@@ -68,7 +68,7 @@ class GradientReport:
 
 
 @dataclasses.dataclass
-class Withheld:
+class SkippedBatch:
     """Why a batch was skipped. This is `GradientResult.withheld`, which describes the fields."""
 
     by: tuple[str, ...]
@@ -139,7 +139,7 @@ class GradientResult:
     missing: tuple[str, ...]
     loss: float | None
     loss_scale: float | None
-    withheld: Withheld | None
+    withheld: SkippedBatch | None
     variables: Mapping[str, keras.Variable]
     gradients: Mapping[str, Tensor]
     step: int = 0

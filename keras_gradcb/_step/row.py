@@ -23,7 +23,7 @@ from typing import NamedTuple
 import keras
 
 from keras_gradcb._keras import internals, optimizers
-from keras_gradcb._step.records import GradientResult, StepOutputs, Tensor, Withheld
+from keras_gradcb._step.records import GradientResult, SkippedBatch, StepOutputs, Tensor
 from keras_gradcb._step.rules import Rule
 from keras_gradcb._step.sources import GradientSource, OptimizerNames
 from keras_gradcb._utils.names import listed, name_variables
@@ -171,7 +171,7 @@ class RowFormat:
 
     def _why_skipped(
         self, row: list[float], parts: list[_RowPart], unrestored: Sequence
-    ) -> Withheld:
+    ) -> SkippedBatch:
         nonfinite = {name for part in parts for name in _nonfinite(part.norms)}
         too_large = {
             self._names[id(part.source.variables[position])]
@@ -184,7 +184,7 @@ class RowFormat:
         # In a loop, the calls before the bad one were applied.
         applied = [part.source for part in parts if part.header[APPLIED] or part.header[CALLS] > 1]
         is_unseen = bool(applied) and all(source.is_returned for source in self._sources)
-        return Withheld(
+        return SkippedBatch(
             by=tuple(dict.fromkeys(by)),
             nonfinite=self._in_order(nonfinite),
             too_large=self._in_order(too_large - nonfinite),

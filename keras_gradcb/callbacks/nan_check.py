@@ -9,7 +9,7 @@ from keras_gradcb._analysis.data import as_numpy
 from keras_gradcb._analysis.origin import Origin, framework_error, replay
 from keras_gradcb._log.tags import EVENTS
 from keras_gradcb._recovery import keras_callbacks
-from keras_gradcb._step import Withheld
+from keras_gradcb._step import SkippedBatch
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.names import first_few, listed
 from keras_gradcb.callbacks.base import GradientCallback, GradientRequest, GradientResult, always
@@ -154,7 +154,7 @@ class GradientNaNCheck(GradientCallback):
         self.skipped_steps, self._any_applied = list(state["skipped"]), state["any_applied"]
         self._skips_in_a_row = state["in_a_row"]
 
-    def _skip(self, result: GradientResult, withheld: Withheld) -> None:
+    def _skip(self, result: GradientResult, withheld: SkippedBatch) -> None:
         self.skipped_steps.append(result.step)
         why = f"{symptoms_of(withheld)}{loss_of(result)}"
         self.gradient_run.log(EVENTS, f"GradientNaNCheck skipped a batch: {why}.")
@@ -189,7 +189,7 @@ class GradientNaNCheck(GradientCallback):
         return NonFiniteGradientError(message, result.step, variables, origin, data)
 
 
-def symptoms_of(withheld: Withheld) -> str:
+def symptoms_of(withheld: SkippedBatch) -> str:
     """What was not finite in a skipped step, for a message."""
     found = ["the loss is not finite"] if withheld.bad_loss else []
     if withheld.nonfinite:

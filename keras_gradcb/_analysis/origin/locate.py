@@ -7,7 +7,7 @@ import keras
 from keras_gradcb._analysis.data import first_batch
 from keras_gradcb._analysis.origin.search import Origin, locate_in_batch
 from keras_gradcb._backend import backend
-from keras_gradcb._step import GradientResult, Withheld
+from keras_gradcb._step import GradientResult, SkippedBatch
 
 
 def locate_nonfinite(
@@ -47,7 +47,7 @@ def locate_nonfinite(
     return locate_in_batch(model, first_batch(model, x, y, sample_weight))
 
 
-def replay(model: keras.Model, skipped: Withheld) -> Origin | str:
+def replay(model: keras.Model, skipped: SkippedBatch) -> Origin | str:
     """Runs a skipped step again. Returns its `Origin`, or the reason why that is not known."""
     has_several_processes = backend().processes()[1] > 1
     if skipped.data is None:
