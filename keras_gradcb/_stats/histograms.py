@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
+from PIL import Image
 
 BINS = 30
 # Temporary arrays of this size stay in the CPU's cache.
-_CHUNK = 1 << 17
+_CHUNK = 1 << 18
 # Up to this size, exact bin edges are worth the time that float64 takes.
 _LARGEST_IN_FLOAT64 = 1 << 16
 # Values whose range is outside these limits would under- or overflow while binned in float32.
@@ -37,7 +38,8 @@ class FiniteValues:
         """The `buckets` of the values, or `None` if there are none."""
         if not self._size:
             return None
-        return buckets(self._low, self._high, self._count(self._chunks, self._low, self._high))
+        shifted = (chunk - self._low for chunk in self._chunks)
+        return buckets(self._low, self._high, self._count(shifted, self._low, self._high))
 
     @np.errstate(all="ignore")
     def log10_histogram(self) -> tuple[np.ndarray | None, float]:
@@ -47,29 +49,23 @@ class FiniteValues:
             return None, self._size / max(self._total, 1)
         minima, zeros = zip(*map(_smallest_and_zeros, self._chunks), strict=True)
         low, high = math.log(min(minima)), math.log(largest)
-        counts = self._count((np.log(np.abs(chunk)) for chunk in self._chunks), low, high)
+        counts = self._count((_log_above(chunk, low) for chunk in self._chunks), low, high)
         # The logarithm of 0 was clipped into the first bin, or into the only one.
         counts[0 if low < high else -1] -= sum(zeros)
         histogram = buckets(math.log10(min(minima)), math.log10(largest), counts)
         return histogram, sum(zeros) / self._total
 
-    def _count(self, chunks: Iterable[np.ndarray], low: float, high: float) -> np.ndarray:
+    def _count(self, shifted: Iterable[np.ndarray], low: float, high: float) -> np.ndarray:
+        """`shifted` gives the chunks minus `low`, which are overwritten."""
         if low == high:
             return np.array([0] * (BINS - 1) + [self._size])
         width = high / BINS - low / BINS  # Divided first, as the difference may overflow.
-        counts, pairs = np.zeros(BINS, np.int64), np.zeros(BINS * 256, np.int64)
-        for chunk in chunks:
-            positions = chunk - low
+        counts = np.zeros(BINS, np.int64)
+        for positions in shifted:
             positions /= width
             bins = positions.clip(0, BINS - 1, out=positions).astype(np.uint8)
-            if len(bins) < _CHUNK:
-                counts += np.bincount(bins, minlength=BINS)
-            else:
-                # Counting is the slow part. Reading two bytes as one number halves it.
-                pairs += np.bincount(bins.view(np.uint16), minlength=BINS * 256)
-        if self._size >= _CHUNK:
-            table = pairs.reshape(BINS, 256)[:, :BINS]
-            counts += table.sum(axis=0) + table.sum(axis=1)
+            # Pillow counts bytes as they are, where `np.bincount` would widen them to 64 bits.
+            counts += Image.frombuffer("L", (len(bins), 1), bins.data).histogram()[:BINS]
         return counts
 
 
@@ -98,16 +94,18 @@ def _range(values: np.ndarray) -> tuple[float, float]:
     return (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
 
 
+def _log_above(values: np.ndarray, low: float) -> np.ndarray:
+    logs = np.abs(values)
+    return np.subtract(np.log(logs, out=logs), low, out=logs)
+
+
 def _smallest_and_zeros(values: np.ndarray) -> tuple[float, int]:
     """The smallest magnitude above 0, and the number of zeros."""
-    magnitudes = np.abs(values)
-    if smallest := magnitudes.min():
-        return float(smallest), 0
-    zeros = int(np.count_nonzero(magnitudes == 0))
+    zeros = int(np.count_nonzero(values == 0))
     if zeros == len(values):
         return math.inf, zeros
     # Magnitudes are ordered as their bits are, and subtracting 1 wraps the zeros to the top.
     # With a mask in its place, the histograms of a sparse gradient take twice as long.
-    bits = magnitudes.view(f"uint{8 * values.itemsize}")
+    bits = np.abs(values).view(f"uint{8 * values.itemsize}")
     bits -= 1
     return float((bits.min(keepdims=True) + 1).view(values.dtype)[0]), zeros

@@ -64,20 +64,22 @@ class Summaries:
         self, groups: Mapping[str, Sequence], on_host: Callable, describe: Callable, read: Callable
     ) -> None:
         """Summarizes each group with `on_host`, or with `describe` on its device and `read`."""
-        threads = {}
+        large = {}
+        for name, group in groups.items():
+            tensors = [backend().dense(backend().as_gradient(tensor)) for tensor in group]
+            first, size = tensors[0], math.prod(tensors[0].shape)
+            if size and not backend().on_host(first) and "complex" not in str(first.dtype):
+                vector = _compiled(describe, len(first.shape))(*tensors)
+                entry = name, vector, functools.partial(read, size)
+                self._pending.setdefault(vector.dtype, []).append(entry)
+            elif size >= _SMALLEST_FOR_A_THREAD:
+                large[name] = list(map(backend().to_numpy, tensors))
+            else:
+                self._ready.append((name, on_host(*map(backend().to_numpy, tensors))))
+        # Only now, as the work above holds the interpreter's lock, and would stall the threads.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for name, group in groups.items():
-                tensors = [backend().dense(backend().as_gradient(tensor)) for tensor in group]
-                first, size = tensors[0], math.prod(tensors[0].shape)
-                if size and "complex" not in str(first.dtype) and not backend().on_host(first):
-                    vector = _compiled(describe, len(first.shape))(*tensors)
-                    entry = name, vector, functools.partial(read, size)
-                    self._pending.setdefault(vector.dtype, []).append(entry)
-                elif size >= _SMALLEST_FOR_A_THREAD:
-                    threads[name] = pool.submit(on_host, *map(backend().to_numpy, tensors))
-                else:
-                    self._ready.append((name, on_host(*map(backend().to_numpy, tensors))))
-        self._ready += [(name, future.result()) for name, future in threads.items()]
+            summaries = pool.map(lambda arrays: on_host(*arrays), large.values())
+            self._ready += zip(large, summaries, strict=True)
 
     def _weight_on_host(self, after: np.ndarray, before: np.ndarray | None = None) -> Summary:
         histogram = FiniteValues(after).histogram() if self._weight_histograms else None

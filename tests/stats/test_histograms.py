@@ -61,7 +61,7 @@ def test_the_widest_and_the_narrowest_range(place, shape):
 
 
 def test_long_runs_of_zeros_hide_no_magnitude(place):
-    array = np.zeros(400_000, "float32")
+    array = np.zeros(800_000, "float32")
     array[[70_000, 70_001, -1]] = -0.0, -1e-5, 10
     _, magnitudes, zeros = of_gradient(array)
     assert_matches_numpy(magnitudes, np.log10(abs(array[array != 0].astype("float64"))))
