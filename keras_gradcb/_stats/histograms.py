@@ -65,7 +65,7 @@ class FiniteValues:
             positions /= width
             bins = positions.clip(0, BINS - 1, out=positions).astype(np.uint8)
             # Pillow counts bytes as they are, where `np.bincount` would widen them to 64 bits.
-            counts += Image.frombuffer("L", (len(bins), 1), bins.data).histogram()[:BINS]
+            counts += Image.frombuffer("L", (len(bins), 1), bins).histogram()[:BINS]
         return counts
 
 
