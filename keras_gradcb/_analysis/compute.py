@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_gradcb._analysis.data import first_batch
 from keras_gradcb._analysis.dry_run import DryRun
-from keras_gradcb._analysis.recording import Port, Probe, anchor_among, depend_on, record_step
+from keras_gradcb._analysis.recording import Port, Probe, Recorder, anchor_among, depend_on
 from keras_gradcb._backend import backend
 from keras_gradcb._utils import arguments
 
@@ -92,7 +92,7 @@ class _OutputProbe(Probe):
 
 def _tap_outputs(model: keras.Model, batch: Any, training: bool, keeps_logits: bool) -> list[Port]:
     """The layers' outputs, with the loss scale taken out of their gradients."""
-    recording = record_step(model, batch, _OutputProbe(model, keeps_logits), training)
+    recording = Recorder(model, _OutputProbe(model, keeps_logits), training).record(batch)
     # A layer in the branch of a compiled `cond` that was not taken reports no value.
     ports = [p for p in recording.ports if p.is_output and p.value is not None]
     ports = [p for p in ports if p.call.path and isinstance(p.call.operation, keras.Layer)]

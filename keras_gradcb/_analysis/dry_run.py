@@ -33,8 +33,8 @@ class DryRun(contextlib.ExitStack):
         training: If false, the step's `training=True` is turned into `False`.
         compiled: Whether the step is compiled as in `fit`, `"briefly"`, or runs eagerly.
         enclose: Makes a context for each call of `train_step`, from the numbers that `run` got.
-        retraces: Whether each run is compiled anew. If not, one compilation serves all of them,
-            also when the context is entered again.
+        around_run: Makes a context for each run. If the step is compiled, `train_step` is called
+            only once for all runs, also when the context is entered again.
 
     Attributes:
         scale_share: The share of the optimizer's loss scale that is used. Overflows lower it.
@@ -46,7 +46,7 @@ class DryRun(contextlib.ExitStack):
         training: bool = True,
         compiled: Compiled = False,
         enclose: Callable[[Tensor], contextlib.AbstractContextManager] = contextlib.nullcontext,
-        retraces: bool = False,
+        around_run: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext,
     ) -> None:
         super().__init__()
 
@@ -60,7 +60,7 @@ class DryRun(contextlib.ExitStack):
         plan = Plan((Dry(),), keeps_gradients=True)
         self._step = InstrumentedStep(backend(), model, plan, enclose=around_step)
         self._mode = training, compiled
-        self._retraces = compiled and retraces
+        self._around_run = around_run
         self._function: Callable[..., StepOutputs] | None = None
         self.scale_share = 1.0
         self._weights: list[keras.Variable] = []
@@ -79,7 +79,8 @@ class DryRun(contextlib.ExitStack):
         """The gradients are unscaled, and still on the device."""
         share, used = self.scale_share, self._step.optimizer_names.names
         for _ in range(_MOST_RUNS):
-            outputs = self._run(batch, np.array([[share, *numbers]], np.float32))
+            with self._around_run():
+                outputs = self._run(batch, np.array([[share, *numbers]], np.float32))
             if np.isfinite(outputs.result.global_norm):
                 self.scale_share = share
                 break
@@ -93,9 +94,8 @@ class DryRun(contextlib.ExitStack):
 
     def _run(self, batch: Batch, settings: np.ndarray) -> StepOutputs:
         step, model = self._step, self._step.model
-        if self._function is None or self._retraces:
+        if self._function is None:
             self._function = backend_module("dry_run").make_dry_run(step, batch, *self._mode)
-            self._is_preserved = False
         if not self._is_preserved:
             state, self._is_preserved = ModelState(step.ops, model), True
             if not step.ops.writes_in_place:  # Otherwise the backend puts back what is written.

@@ -59,6 +59,10 @@ class LossCall:
     weights: np.ndarray | None = None
     mask: np.ndarray | None = None
 
+    def clear(self) -> None:
+        self.labels = self.values = self.total = None
+        self.targets = self.outputs = self.weights = self.mask = None
+
     def invalid_labels(self) -> np.ndarray:
         """Marks the labels that are out of range. It is empty for a loss without labels."""
         return np.zeros(0, bool) if self.labels is None else ~self.are_valid(self.labels)

@@ -1,12 +1,13 @@
 """Records one dry run of the train step: each layer's call, and the tensors between the calls.
 
 A tap is an identity operation that reports a tensor, and later the gradient that comes back through
-it. `record_step` puts one on each layer's outputs, and hands what they report to a `Probe`.
+it. A `Recorder` puts one on each layer's outputs, and hands what they report to a `Probe`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -64,6 +65,7 @@ class Port:
     gradient: Any = None  # What `read_gradient` returned, or `None` if no gradient came back.
     is_boolean: bool = False
     bypassed: bool = False  # Whether the loss may go around this output, to its logits.
+    is_reached: bool = False  # Whether a gradient has come back.
     looped: bool = False  # Whether it is in a compiled loop, whose rounds cannot be told apart.
 
     @property
@@ -141,6 +143,31 @@ class Recording:
         """Whether the loss and all the weights' gradients are finite."""
         return self.loss_is_finite and bool(np.isfinite(list(self.norms.values())).all())
 
+    @property
+    def _all_losses(self) -> list[LossCall]:
+        return [*self.losses, *(loss for _, loss in self.added_losses)]
+
+    def clear(self) -> None:
+        """Forgets what was read, so that a compiled step can fill this in again."""
+        for port in self.ports:
+            port.value, port.gradient, port.is_reached, port.looped = None, None, False, False
+        for loss in self._all_losses:
+            loss.clear()
+
+    def copy(self) -> Recording:
+        """One that a later run of the step does not change. It shares the layers and the arrays."""
+        twins = {id(x): copy.copy(x) for x in [self, *self.calls, *self.ports, *self._all_losses]}
+
+        def relinked(value: Any) -> Any:
+            if type(value) is dict:
+                return dict(map(relinked, value.items()))
+            is_sequence = type(value) in (list, tuple)
+            return type(value)(map(relinked, value)) if is_sequence else twins.get(id(value), value)
+
+        for twin in twins.values():
+            vars(twin).update(relinked(vars(twin)))
+        return relinked(self)
+
 
 def anchor_among(weights: Sequence[keras.Variable]) -> keras.Variable | None:
     """The last of the weights that `depend_on` can use."""
@@ -171,21 +198,47 @@ def _listener(port: Port, probe: Probe) -> TapListener:
 
     @np.errstate(all="ignore")
     def on_gradient(gradient: np.ndarray) -> None:
-        port.gradient = probe.read_gradient(port, widened(gradient))
+        port.gradient, port.is_reached = probe.read_gradient(port, widened(gradient)), True
 
-    return TapListener(on_value, on_gradient, lambda: setattr(port, "looped", True))
+    return TapListener(on_value, on_gradient, lambda: setattr(port, "looped", port.is_reached))
 
 
-class _Recorder:
+class Recorder:
     """Intercepts the calls of layers and losses, and writes them into a `Recording`."""
 
-    def __init__(self, model: keras.Model, probe: Probe) -> None:
+    def __init__(self, model: keras.Model, probe: Probe, training: bool = True) -> None:
         self._model, self._probe, self._taps = model, probe, backend_module("taps")
+        self._compiled, self._traces = probe.compiles and quickest_mode(model), 0
+        self.recording = Recording()
+        self._dry_run = DryRun(model, training, self._compiled, self._around_step, self._around_run)
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether it holds one trace, so that recording a like batch need not make another."""
+        return bool(self._compiled) and self._traces == 1
+
+    def record(self, batch: Batch) -> Recording:
+        """Makes a dry run of the model's train step on a batch, and records it with the probe."""
+        self._dry_run.scale_share = 1.0
+        with self._dry_run:
+            outputs = self._dry_run.run(batch)
+        recording, result = self.recording.copy(), outputs.result
+        recording.norms = {id(result.variables[name]): n for name, n in result.norms.items()}
+        recording.loss, recording.loss_is_finite = result.loss, outputs.loss_is_finite
+        recording.loss_scale = result.loss_scale or 1.0
+        recording.optimizers = self._dry_run.optimizers
+        recording.logged = tuple(map(str, outputs.logs)) if isinstance(outputs.logs, dict) else ()
+        return recording
+
+    def _around_run(self) -> contextlib.AbstractContextManager:
+        """A dry run also repeats the step while its loss scale overflows."""
+        self.recording.clear()
+        return self._taps.session()
 
     @contextlib.contextmanager
-    def around_step(self, numbers: Any) -> Iterator[None]:
-        """Starts afresh each time, as a dry run repeats the step while its loss scale overflows."""
-        self.recording = Recording()
+    def _around_step(self, numbers: Any) -> Iterator[None]:
+        """Runs whenever the step is traced, which is each time unless it is compiled."""
+        self.recording, self._traces = Recording(), self._traces + 1
         self._current: Call | None = None
         self._in_opaque = self._in_loss = False
         # By a tensor's `id`. The weak reference tells whether that `id` has been reused since.
@@ -305,18 +358,3 @@ class _Recorder:
             return self._probe.prepare_loss(record.run(original, *args, **kwargs))
         finally:
             self._in_loss = is_inner
-
-
-def record_step(model: keras.Model, batch: Batch, probe: Probe, training: bool = True) -> Recording:
-    """Makes a dry run of the model's train step on a batch, and records it with the probe."""
-    recorder, compiled = _Recorder(model, probe), probe.compiles and quickest_mode(model)
-    dry_run = DryRun(model, training, compiled, recorder.around_step, retraces=True)
-    with dry_run, backend_module("taps").session():
-        outputs = dry_run.run(batch)
-    recording, result = recorder.recording, outputs.result
-    recording.norms = {id(result.variables[name]): norm for name, norm in result.norms.items()}
-    recording.loss, recording.loss_is_finite = result.loss, outputs.loss_is_finite
-    recording.loss_scale = result.loss_scale or 1.0
-    recording.optimizers = dry_run.optimizers
-    recording.logged = tuple(map(str, outputs.logs)) if isinstance(outputs.logs, dict) else ()
-    return recording

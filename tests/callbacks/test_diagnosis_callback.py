@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 from diagnosis_helpers import accusations, classifier, train
-from helpers import on_one_backend
+from helpers import on_one_backend, only_on
 from keras import layers
 
 import keras_gradcb as gradcb
@@ -114,3 +114,40 @@ def test_schedule(epoch_freq, expected, capsys):
 def test_bad_arguments(arguments):
     with pytest.raises(ValueError, match=f"Received: {next(iter(arguments))}="):
         gradcb.GradientDiagnosis(**arguments)
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_each_diagnosis_of_a_fit_is_of_its_own_weights(policy):
+    """On JAX they share one trace. A fresh `Evidence` of the same moment is the oracle."""
+    kept, expected = [], []
+
+    def keep(evidence):
+        fresh = gradcb.Evidence(evidence.model, X, Y)
+        kept.append(evidence)
+        expected.append((fresh.loss, fresh.layers, fresh.outputs[0].call.values))
+        return []
+
+    model = build(layers.Dense(8, "relu", dtype=policy))
+    if policy != "float32":  # This scale overflows, so each diagnosis also repeats its step.
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(), 2.0**18), "mse")
+    callback = gradcb.GradientDiagnosis(epoch_freq=4, checks=[keep], verbose=0)
+    model.fit(X, Y, batch_size=64, epochs=12, shuffle=False, callbacks=[callback], verbose=0)
+
+    assert len({loss for loss, _, _ in expected}) >= 3
+    for evidence, (loss, records, row_losses) in zip(kept, expected, strict=True):
+        assert evidence.loss == pytest.approx(loss, rel=1e-3)
+        np.testing.assert_allclose(evidence.outputs[0].call.values, row_losses, 1e-3)
+        norms = [[each.gradient_norm for each in side] for side in (evidence.layers, records)]
+        np.testing.assert_allclose(*norms, 1e-2)
+
+
+@only_on("jax", lacks="compiled diagnoses")
+def test_further_diagnoses_of_a_fit_trace_nothing():
+    def calls_in(epochs):
+        calls = []
+        model = build(layers.Lambda(lambda x: calls.append(1) or x, output_shape=(4,)))
+        callback = gradcb.GradientDiagnosis(epoch_freq=1, verbose=0)
+        model.fit(X, Y, epochs=epochs, callbacks=[callback], verbose=0)
+        return len(calls)
+
+    assert calls_in(5) == calls_in(2)

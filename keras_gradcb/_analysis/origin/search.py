@@ -14,7 +14,7 @@ import numpy as np
 from keras_gradcb._analysis.data import float_arrays
 from keras_gradcb._analysis.origin import probe
 from keras_gradcb._analysis.origin.probe import NonFiniteValues, find_nonfinite
-from keras_gradcb._analysis.recording import Call, Port, record_step
+from keras_gradcb._analysis.recording import Call, Port, Recorder
 from keras_gradcb._utils.names import listed_rows
 
 _DATA_PHASES = "inputs", "targets"
@@ -99,7 +99,7 @@ class _Search:
         shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(self._x)]
         self._batch_size = next((shape[0] for shape in shapes if len(shape)), None)
         self._probe = probe.NonFiniteProbe(self._batch_size, finite_masks)
-        self.recording = recording = record_step(model, batch, self._probe)
+        self.recording = recording = Recorder(model, self._probe).record(batch)
         # A step may show no loss at all. Then a NaN in its networks' outputs counts as one in it.
         has_hidden_nan = recording.loss is None and self._first_nan(None) is not None
         self.loss_is_finite = recording.loss_is_finite and not has_hidden_nan

@@ -121,7 +121,7 @@ class Evidence:
     model: keras.Model
     sample: Sample
     gaps: list[str]  # A sentence on each thing that was asked for and could not be measured.
-    constants: dict[str, Any]  # What checks keep for the whole fit, as training cannot change it.
+    constants: dict[str, Any]  # What is kept for the whole fit, as training cannot change it.
     history: FitHistory | None = None
     # The `id`s of weights that got no gradient only by chance. Only `repeated` knows any.
     dropped_weights: Set[int] = frozenset()
@@ -159,7 +159,7 @@ class Evidence:
 
     @_measured
     def step(self) -> RecordedStep:
-        return RecordedStep(self.model, self.sample.batch)
+        return RecordedStep(self.model, self.sample.batch, self.constants)
 
     @property
     def x(self) -> Any:

@@ -13,11 +13,11 @@ from keras_gradcb._analysis.data import float_arrays
 from keras_gradcb._analysis.dry_run import DryRun
 from keras_gradcb._analysis.recording import (
     Call,
+    Recorder,
     Recording,
     anchor_among,
     is_opaque,
     quickest_mode,
-    record_step,
 )
 from keras_gradcb._diagnosis.evidence.graph import LayerGraph, Node
 from keras_gradcb._diagnosis.evidence.tensors import LayerProbe, activation_of, rms
@@ -35,6 +35,9 @@ _NO_GRADIENT_AT_ALL = ("No gradients provided", "does not require grad")
 class RecordedStep:
     """One training step that changed nothing, with a tap on each layer.
 
+    Args:
+        constants: What is kept for a whole fit. Its diagnoses then share their traces of the step.
+
     Attributes:
         norms: The gradient's norm for each variable that has one, by `id`.
         nodes: The calls that compute something themselves.
@@ -42,8 +45,8 @@ class RecordedStep:
         has_invalid_labels: Whether one of them is outside the classes.
     """
 
-    def __init__(self, model: keras.Model, batch: Batch) -> None:
-        self.model, self.batch = model, batch
+    def __init__(self, model: keras.Model, batch: Batch, constants: dict) -> None:
+        self.model, self.batch, self.constants = model, batch, constants
         self._loss_anchor: keras.Variable | None = None
         try:
             self.recording = self._record(reconnect=False)
@@ -60,8 +63,17 @@ class RecordedStep:
         self._x, self._y, _ = keras.utils.unpack_x_y_sample_weight(batch)
 
     def _record(self, reconnect: bool) -> Recording:
-        probe = LayerProbe(reconnect, self._loss_anchor)
-        return record_step(self.model, self.batch, probe)
+        model, anchor = self.model, self._loss_anchor
+        # A trace is kept for as long as the fit keeps its own.
+        trained = internals.train_function(model), *map(id, model.trainable_weights)
+        key = f"recorder {reconnect} {id(anchor)}"
+        made_for, recorder = self.constants.pop(key, (None, None))
+        if made_for != trained:
+            recorder = Recorder(model, LayerProbe(reconnect, anchor))
+        recording = recorder.record(self.batch)
+        if recorder.is_reusable:
+            self.constants[key] = trained, recorder
+        return recording
 
     def graph(self) -> LayerGraph:
         """If the gradient is cut somewhere, a second step finds out where."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.recording import Port, Probe, anchor_among, depend_on, record_step
+from keras_gradcb._analysis.recording import Port, Probe, Recorder, anchor_among, depend_on
 from keras_gradcb._diagnosis.evidence.graph import Node
 from keras_gradcb._diagnosis.evidence.loss_form import without_effects
 from keras_gradcb._step import Batch
@@ -74,10 +74,12 @@ def range_by_step(
     """Runs the step again, with extreme values in place of the last weighted layers' sums."""
     layers = [last.operation for last in node.last_weighted()]
     fewest = _ROWS if len(layers) == 1 else 4 * _ROWS
-    if layers and all(map(_activation, layers)):
+    if layers and all(map(_activation, layers)) and node.record.output_shape[0] >= fewest:
         with contextlib.suppress(Exception):  # The user's code may refuse such values.
-            outputs = record_step(model, batch, _ExtremeProbe(layers)).losses[loss_index].outputs
-            if outputs is not None and len(outputs) == node.record.output_shape[0] >= fewest:
+            outputs = (
+                Recorder(model, _ExtremeProbe(layers)).record(batch).losses[loss_index].outputs
+            )
+            if outputs is not None and len(outputs) == node.record.output_shape[0]:
                 return _range_of(outputs.reshape(len(outputs), -1) if outputs.ndim < 2 else outputs)
     return None
 

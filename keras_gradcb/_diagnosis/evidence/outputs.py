@@ -146,6 +146,16 @@ class ModelOutput:
         return error if math.isfinite(error) else math.inf
 
 
+def _measured_range(step: RecordedStep, output: ModelOutput) -> output_range.OutputRange | None:
+    """Training seldom changes it, so a fit measures it again only once an output lies outside."""
+    index = step.recording.losses.index(output.call)
+    found = step.constants.get(key := f"range {index} {output.node.path}")
+    if not (found and found.covers(output.y_pred)):
+        found = output_range.range_by_step(step.model, step.batch, output.node, index)
+    step.constants[key] = found
+    return found if found and found.covers(output.y_pred) else None
+
+
 def find_outputs(step: RecordedStep) -> tuple[ModelOutput, ...]:
     found = []
     for call, last in step.recording.loss_inputs.items():
@@ -167,8 +177,6 @@ def find_outputs(step: RecordedStep) -> tuple[ModelOutput, ...]:
             continue
         output.range = output_range.range_by_activations(node)
         if output.range is None and form.family:
-            index = step.recording.losses.index(call)
-            measured = output_range.range_by_step(step.model, step.batch, node, index)
-            output.range = measured if measured and measured.covers(y_pred) else None
+            output.range = _measured_range(step, output)
         found.append(output)
     return tuple(found)
