@@ -14,8 +14,8 @@ import keras
 import numpy as np
 
 import keras_gradcb as gradcb
+from keras_gradcb._analysis.progress import Progress
 from keras_gradcb._analysis.trial import TrialRun
-from keras_gradcb._diagnosis.repair.progress import Progress
 
 from .diagnosis.pairs import PAIRS
 from .diagnosis.whole_runs import programs
@@ -55,8 +55,9 @@ def trial_steps(model, *data):
         patch.object(TrialRun, "step", autospec=True, side_effect=TrialRun.step) as step,
         patch.object(Progress, "add", autospec=True) as add,
     ):
-        gradcb.diagnose(model, *data, trial_steps=TRIAL_STEPS, verbose=0)
-    return (step.call_count + steps_in(add)) / TRIAL_STEPS
+        diagnosis = gradcb.diagnose(model, *data, trial_steps=TRIAL_STEPS, verbose=0)
+    searched = sum(len(run.losses) for run in diagnosis.trials)  # These are in both counts.
+    return (step.call_count + steps_in(add) - searched) / TRIAL_STEPS
 
 
 def trials():

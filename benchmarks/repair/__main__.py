@@ -15,7 +15,7 @@ from unittest.mock import patch
 import keras
 
 import keras_gradcb as gradcb
-from keras_gradcb._diagnosis.repair.progress import Progress
+from keras_gradcb._analysis.progress import Progress
 
 from ..diagnosis import whole_runs
 from . import adapted

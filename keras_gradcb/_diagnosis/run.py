@@ -45,7 +45,8 @@ def diagnose(
             an `Evidence` and yields `Finding`s.
         ignore: Kinds of finding to leave out, such as `["dead"]`. What such a finding would have
             hidden may then be reported. An unknown kind is an error, unless you give `checks`.
-        verbose: Whether each trial run shows a progress bar, as in `fit`. 0 prints nothing.
+        verbose: Whether a trial shows a progress bar with the time left, as in `fit`. 0 prints
+            nothing.
         **fit_arguments: Any others of `fit`, such as `validation_data`, `class_weight` and
             `epochs`. `callbacks` are read, for a schedule of the rate say, and never run.
 
@@ -65,11 +66,7 @@ def diagnose(
     fit_arguments.update(batch_size=batch_size, verbose=verbose)
     evidence = Evidence(model, x, y, trial_steps=trial_steps, **fit_arguments)
     with at_scheduled_rate(evidence):
-        findings = checklist.findings(evidence)
-        has_wrong_loss = any(
-            f.kind == "loss_mismatch" and f.severity == "problem" for f in findings
-        )
-        trial = evidence.shortest_trial if has_wrong_loss else evidence.trial
+        findings, trial = checklist.findings(evidence), evidence.trial
     if trial_steps and findings and findings[0].severity != "note":
         given = {"x": x, "y": y, **{k: v for k, v in fit_arguments.items() if k != "verbose"}}
         findings[0] = with_tried_fix(evidence, findings[0], given, trial_steps, verbose)

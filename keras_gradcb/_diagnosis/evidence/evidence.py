@@ -14,6 +14,7 @@ import numpy as np
 from keras_gradcb._analysis.data import as_numpy, check_model
 from keras_gradcb._analysis.fresh import CannotClone, fresh_values, holding
 from keras_gradcb._analysis.origin import Origin, locate_in_batch
+from keras_gradcb._analysis.progress import Progress
 from keras_gradcb._analysis.saved_state import Values
 from keras_gradcb._analysis.trial import NoLoss, trial_run
 from keras_gradcb._diagnosis.evidence.excerpt import Excerpt, read_excerpt
@@ -34,7 +35,7 @@ from keras_gradcb._diagnosis.evidence.results import (
 from keras_gradcb._diagnosis.evidence.sample import Sample, draw_sample
 from keras_gradcb._diagnosis.evidence.tensors import rms, values
 from keras_gradcb._diagnosis.evidence.terms import LossTerms, measure_terms
-from keras_gradcb._diagnosis.evidence.trial import Trial
+from keras_gradcb._diagnosis.evidence.trial import TYPICAL_RUNS, Trial, WhyOneRate
 from keras_gradcb._diagnosis.evidence.updates import (
     Updates,
     count_steps,
@@ -75,7 +76,7 @@ class Evidence:
         y: Targets, as in `fit`.
         batch_size: The most rows of arrays to put in the batch.
         trial_steps: The length of each run in `trial`, or 0 for no trial.
-        verbose: Whether a trial shows progress bars, as in `fit`.
+        verbose: Whether a trial shows a progress bar, as in `fit`.
         **fit_arguments: The other arguments of `fit`.
 
     Attributes:
@@ -389,16 +390,15 @@ class Evidence:
 
     @functools.cached_property
     def trial(self) -> Trial | None:
-        return self._run_trial(why_one_rate="")
+        return self._run_trial(lambda _: "")
 
-    @functools.cached_property
-    def shortest_trial(self) -> Trial | None:
-        """The `trial` if a check has read it, and otherwise one run at the model's own rate."""
-        return (
-            self.trial if "trial" in vars(self) else self._run_trial("the loss must be fixed first")
-        )
+    def shortened_trial(self, why_one_rate: WhyOneRate) -> Trial | None:
+        """The `trial`. If it has yet to run, it may end after the model's own rate."""
+        if "trial" not in vars(self):
+            vars(self)["trial"] = self._run_trial(why_one_rate)
+        return self.trial
 
-    def _run_trial(self, why_one_rate: str) -> Trial | None:
+    def _run_trial(self, why_one_rate: WhyOneRate) -> Trial | None:
         if not self._trial_steps:
             return None
         if self.has_bad_data or self.step.has_invalid_labels:
@@ -411,16 +411,17 @@ class Evidence:
             reason = "that needs a model that is built outside its `tf.distribute` scope"
         else:
             batches, is_trained = self.sample.trial_batches(self._trial_steps), self.is_trained
-            if self.loss is None and len(self.step.recording.optimizers) > 1:
-                why_one_rate = "the step has several losses, which may work against each other"
+            has_rivals = self.loss is None and len(self.step.recording.optimizers) > 1
+            rivals = "the step has several losses, which may work against each other" * has_rivals
             scorer, _ = self.scorer, self.pretrained_layers  # These are about the present weights.
             with contextlib.suppress(NoLoss), trial_run(self.model, batches[0]) as runner:
-                length = self._trial_steps
-                trial = Trial(runner, self.updates.optimizer, batches, length, self._verbose)
-                trial.on_step = self.on_trial_step
-                trial.run_own_rate(scorer.scores_anew, why_one_rate)
-                if not why_one_rate:
+                progress = Progress(self._trial_steps, self._verbose, TYPICAL_RUNS)
+                on_step = self.on_trial_step or progress.add
+                trial = Trial(runner, self.updates.optimizer, batches, self._trial_steps, on_step)
+                trial.run_own_rate(scorer.scores_anew, lambda own: rivals or why_one_rate(own))
+                if not trial.why_one_rate:
                     trial.run_other_rates(is_trained, lambda: self._fresh_weights)
+                progress.finish()
                 return trial
             reason = "the step shows no loss to judge it by"
         self.gaps.append(f"No trial was run, as {reason}.")

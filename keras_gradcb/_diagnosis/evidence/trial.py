@@ -24,7 +24,9 @@ MEMORIZED = 0.25  # The score from which a run has fitted its own rows.
 CLEAR_SIGNAL = 3  # Standard deviations by which held-out targets must fit better than shuffled.
 # That test needs so many held-out rows, and so many of them outside the most common class.
 FEWEST_HELD_OUT, FEWEST_UNCOMMON = 64, 24
-_SHUFFLES = 24
+# It takes so many batches with shuffled targets, or fewer once the signal is beyond doubt.
+_SHUFFLES, _FEWEST_SHUFFLES, _BEYOND_DOUBT = 24, 8, 15
+TYPICAL_RUNS = 3
 # A search of rates ends so many powers of ten from the model's own, or at this rate.
 _MOST_DECADES, _HIGHEST_RATE = 6, 10
 # As shares of the loss: a rate is better, a loss has not moved, and a loss has clearly fallen.
@@ -34,6 +36,12 @@ _NEAR_PERFECT = 0.9  # The score from which a search of rates has its answer.
 _HALFWAY = 0.5  # No lower rate can learn twice as much as a run that is past this.
 _NO_SCORE = 0.005  # Up to this, a run's rows fit shuffled targets as well as their own.
 _DIVERGED = 1e6  # A run ends once its loss is so many times the first.
+# At a higher rate than the model's, it also ends once so many losses in a row are twice both the
+# first and those at the model's rate.
+_LASTING_RISE = 20
+
+# Given the run at the model's own rate, says why to try no other, or gives "".
+WhyOneRate = Callable[[TrialRecord], str]
 
 
 class Trial:
@@ -49,15 +57,15 @@ class Trial:
         scores: The model's after the run at its own rate.
         signal: By how many standard deviations the held-out rows' own targets fit better than
             shuffled ones, in the best run.
+        why_one_rate: The end of a sentence on why no other rate is tried, if so.
     """
 
     def __init__(
-        self, run: TrialRun, optimizer: Any, batches: Sequence[Batch], steps: int, verbose: Any
+        self, run: TrialRun, optimizer: Any, batches: Sequence[Batch], steps: int, on_step: Callable
     ) -> None:
-        self._run, self.steps, self._verbose = run, steps, 1 if verbose == "auto" else verbose
+        self._run, self.steps, self._on_step = run, steps, on_step
         self.scores: tuple[Score, ...] = ()
-        self._why_one_rate = ""
-        self.on_step: Callable[[], None] | None = None
+        self.why_one_rate = ""
         self.runs: list[TrialRecord] = []
         self.present: list[TrialRecord] = []
         self.fresh: list[TrialRecord] = []
@@ -97,10 +105,11 @@ class Trial:
         a few steps, any usual rate falls far behind."""
         return factor <= 2 * self.steps
 
-    def run_own_rate(self, score: Callable[[], tuple[Score, ...]], why_only: str) -> None:
-        """`why_only` ends a sentence on why no other rate will be tried, or is empty."""
-        self._why_one_rate = why_only
-        self._run_once(1.0, None, then=lambda: setattr(self, "scores", score()))
+    def run_own_rate(self, score: Callable[[], tuple[Score, ...]], why_only: WhyOneRate) -> None:
+        own = self._train_once(1.0, None, then=lambda: setattr(self, "scores", score()))
+        self.why_one_rate = why_only(own)
+        if not self.why_one_rate:
+            self._test_signal(own)
 
     def run_other_rates(self, is_trained: bool, fresh: Callable[[], Values | None]) -> None:
         self.present = self._search_rates(self.runs[0], None)
@@ -118,7 +127,7 @@ class Trial:
         text = f"In a trial of {count(self.steps, 'step')} the loss {self.runs[0].outcome} at the "
         text += "model's own rate."
         if not self.present:
-            return f"{text} No other rate was tried, as {self._why_one_rate}."
+            return f"{text} No other rate was tried, as {self.why_one_rate}."
         if len(self.runs) == 1:
             return f"{text} It learned so quickly that no other rate was tried."
         rates = sorted(run.learning_rate for run in self.runs)
@@ -146,14 +155,17 @@ class Trial:
         return runs
 
     def _search_direction(self, runs: list[TrialRecord], sign: int, fresh: Values | None) -> None:
-        own = runs[0]
+        own = last = runs[0]
         for decades in range(1, _MOST_DECADES + 1):
-            last = self._run_once(10.0 ** (sign * decades), fresh)
+            previous, last = last, self._run_once(10.0 ** (sign * decades), fresh)
             gains, is_solved = _gains(last, runs), any(run.has_learned for run in runs)
             runs.append(last)
             is_flat = _trend(last, _FLAT) == "flat" or not math.isfinite(last.loss_before)
+            # Below a rate that only slows the fall down, there is none that learns.
+            is_slower = 0 < last.fall < previous.fall / 2
+            is_bottom = is_flat or (is_slower and last.score < max(previous.score, _NO_SCORE))
             is_top = last.has_risen or last.learning_rate >= _HIGHEST_RATE
-            is_done = not gains and (is_solved or (is_flat if sign < 0 else is_top))
+            is_done = not gains and (is_solved or (is_bottom if sign < 0 else is_top))
             is_near = own.fall > last.fall / 2 or not self.can_judge(10 * last.factor)
             if is_done or last.score > _NEAR_PERFECT or sign > 0 and own.has_learned and is_near:
                 return
@@ -171,6 +183,12 @@ class Trial:
         return None
 
     def _run_once(
+        self, factor: float, fresh: Values | None, one_batch: bool = False
+    ) -> TrialRecord:
+        self._test_signal(run := self._train_once(factor, fresh, one_batch))
+        return run
+
+    def _train_once(
         self,
         factor: float,
         fresh: Values | None,
@@ -195,39 +213,41 @@ class Trial:
                     self._run.losses([with_shuffled_targets(b, 0) for b in scored]).mean()
                 )
             score = (reference - after) / max(abs(reference), abs(after), 1e-30)
-            # A model that tells no training rows apart tells no others apart either.
-            if self.held_out_rows and self.signal < CLEAR_SIGNAL and score > _NO_SCORE:
-                self.signal = max(self.signal, self._held_out_signal())
         rate, is_fresh = significant(self._rate * factor, 6), fresh is not None
         run = TrialRecord(rate, losses, is_fresh, one_batch, factor, before, after, score)
         self.runs.append(run)
         return run
 
     def _train(self, batches: Sequence[Batch], factor: float, before: float) -> list[float]:
-        names = ["learning_rate", "loss"]
-        bar = keras.utils.Progbar(self.steps, verbose=self._verbose, stateful_metrics=names)
         losses: list[float] = []
         for step in range(self.steps):
             losses.append(loss := self._run.step(batches[step % len(batches)], factor))
-            has_diverged = not abs(loss) < _DIVERGED * max(abs(before), 1.0)
-            shown = [("learning_rate", self._rate * factor), ("loss", loss)]
-            bar.update(step + 1, shown, finalize=has_diverged or step + 1 == self.steps)
-            if self.on_step:
-                self.on_step()
-            if has_diverged:
+            self._on_step()
+            if not abs(loss) < _DIVERGED * max(abs(before), 1.0):
                 break
+            if factor > 1 and step >= _LASTING_RISE:
+                latest = slice(step + 1 - _LASTING_RISE, step + 1)
+                if min(losses[latest]) > 2 * max([before, *self.runs[0].losses[latest]]) > 0:
+                    break
         return losses
 
-    def _held_out_signal(self) -> float:
-        """A permutation test. Overfitting raises the held-out loss, but both sides of this."""
-        own = self._run.losses(self._held_out)
-        seeds = range(_SHUFFLES // len(own))
-        chance = np.array(
-            [self._run.losses([with_shuffled_targets(b, s) for b in self._held_out]) for s in seeds]
-        )
-        noise = math.sqrt(chance.var(axis=0, ddof=1).sum()) + 1e-5 * abs(own.sum())
-        signal = (chance.mean(axis=0) - own).sum() / noise if noise > 0 else 0.0
-        return float(signal) if math.isfinite(signal) else 0.0
+    def _test_signal(self, run: TrialRecord) -> None:
+        """A permutation test of the weights that the run has just left. Overfitting raises the
+        held-out loss, but both sides of this."""
+        # A model that tells no training rows apart tells no others apart either.
+        if not (self.held_out_rows and self.signal < CLEAR_SIGNAL and run.score > _NO_SCORE):
+            return
+        own, signal, chance = self._run.losses(self._held_out), 0.0, []
+        for seed in range(_SHUFFLES // len(own)):
+            chance.append(
+                self._run.losses([with_shuffled_targets(b, seed) for b in self._held_out])
+            )
+            if np.size(chance) >= _FEWEST_SHUFFLES:
+                noise = math.sqrt(np.var(chance, axis=0, ddof=1).sum()) + 1e-5 * abs(own.sum())
+                signal = (np.mean(chance, axis=0) - own).sum() / noise if noise > 0 else 0.0
+                if signal > _BEYOND_DOUBT:
+                    break
+        self.signal = max(self.signal, float(signal) if math.isfinite(signal) else 0.0)
 
 
 def safest(runs: Sequence[TrialRecord], near: float = 0.9) -> TrialRecord:

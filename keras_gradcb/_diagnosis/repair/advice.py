@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
+from keras_gradcb._analysis.progress import Progress
 from keras_gradcb._diagnosis.checks import learning_rate, no_signal
 from keras_gradcb._diagnosis.evidence import Evidence, at_scheduled_rate
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._diagnosis.repair.program import lead_of, sparing, why_not_copied
-from keras_gradcb._diagnosis.repair.progress import Progress
 from keras_gradcb._diagnosis.repair.search import Search
 from keras_gradcb._utils.names import described
 
@@ -24,8 +24,7 @@ def with_tried_fix(
     with at_scheduled_rate(evidence):
         lead = lead_of(evidence, finding)
         # A rate from the search has been tried, and is the one that `repair` takes.
-        searched = learning_rate.in_trial(evidence) if "trial" in vars(evidence) else ()
-        if any(other.message == finding.message for other in searched):
+        if any(other.message == finding.message for other in learning_rate.in_trial(evidence)):
             return finding
     if not any(fix.affects_training and not fix.by_hand for fix in lead.fixes):
         return finding
@@ -48,5 +47,8 @@ def with_tried_fix(
     if not has_helped:
         change = dataclasses.replace(change, note=change.note or "That alone is no clear gain.")
         verdict = "`repair` also tries one fix after another."
+    elif evidence.trial and evidence.trial.why_one_rate and not evidence.trial.runs[0].has_learned:
+        # The model learned nothing as it is, and this confirms the cause in place of other rates.
+        finding = dataclasses.replace(finding, severity="problem")
     advice = f"{finding.advice} Tried on a copy: {change.summary}. {change.outcome} {verdict}"
     return dataclasses.replace(finding, advice=advice)

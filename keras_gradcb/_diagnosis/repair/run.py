@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from keras_gradcb._analysis.data import check_model
+from keras_gradcb._analysis.progress import Progress
 from keras_gradcb._diagnosis.evidence import Evidence
 from keras_gradcb._diagnosis.evidence.fit import from_lists
 from keras_gradcb._diagnosis.fixes import Code, as_code
@@ -15,7 +16,6 @@ from keras_gradcb._diagnosis.records import Change, Finding, shown
 from keras_gradcb._diagnosis.repair.batches import without_generators
 from keras_gradcb._diagnosis.repair.data import batches_for
 from keras_gradcb._diagnosis.repair.program import Lead, Program, seeded, sparing, why_not_copied
-from keras_gradcb._diagnosis.repair.progress import Progress
 from keras_gradcb._diagnosis.repair.scores import Comparison
 from keras_gradcb._diagnosis.repair.search import Search, Step, any_rows
 from keras_gradcb._diagnosis.repair.trial import STEERING, Run, unused
@@ -75,7 +75,7 @@ def repair(
         readable, handed_back = without_generators(given, batches_for(trial_steps) + 1)
         with seeded():
             evidence = Program(model, readable).evidence_of(model)
-        progress = Progress(trial_steps, verbose)
+        progress = Progress(trial_steps, verbose, runs=6)
         search = Search(evidence, readable, trial_steps, progress.add)
         steps = search.improve()
         last = steps[-1].state if steps else search.first

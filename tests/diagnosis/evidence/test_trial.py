@@ -45,8 +45,39 @@ def test_each_run_is_gradient_descent_at_its_rate_in_one_compiled_step(capsys):
             expected.append(np.mean((x @ w - y) ** 2))
             w -= trial.learning_rate * 2 * x.T @ (x @ w - y) / len(x)
         assert trial.losses == pytest.approx(expected, rel=1e-4)
-    assert "10/10" in capsys.readouterr().out
+    bar = capsys.readouterr().out  # One for all runs, which expects three.
+    assert "1/30" in bar and "20/20" in bar
     assert "The loss in each trial run" in diagnosis._repr_html_()
+
+
+@on_one_backend
+@pytest.mark.parametrize("rate, tries_others", [(1e-3, False), (1e-8, True)])
+def test_other_rates_wait_for_the_data_to_be_scaled_unless_the_rate_is_extreme(rate, tries_others):
+    keras.utils.set_random_seed(0)
+    model = mlp(1, optimizer=optimizers.Adam(rate))
+    diagnosis = gradcb.diagnose(model, X, 1e5 * VALUES + 3e5, trial_steps=60, verbose=0)
+    assert "unscaled" in kinds(diagnosis.findings)
+    assert (len(diagnosis.trials) > 1) == tries_others
+    assert ("the data must be scaled first" in diagnosis.scope) != tries_others
+    if not tries_others:  # The fix was tried in their place.
+        assert (diagnosis.findings[0].kind, diagnosis.findings[0].severity) == ("unscaled", "problem")
+
+
+@on_one_backend
+def test_no_other_rate_is_tried_for_layers_that_cannot_learn():
+    hidden = [layers.Dense(8, "relu", kernel_initializer="zeros") for _ in range(2)]
+    diagnosis = gradcb.diagnose(build(*hidden, layers.Dense(1)), X, VALUES, trial_steps=20)
+    assert len(diagnosis.trials) == 1 and "another problem must be fixed" in diagnosis.scope
+
+
+@on_one_backend
+def test_a_run_at_a_higher_rate_ends_once_its_loss_stays_high():
+    """At 100 times the rate, each step multiplies the loss by 1.21, so step 5 has doubled it."""
+    line = layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = build(line, optimizer=optimizers.SGD(0.00175))
+    x = np.ones((32, 6), "float32")
+    runs = gradcb.diagnose(model, x, np.full((32, 1), 5.0), trial_steps=60, verbose=0).trials
+    assert [(run.factor, len(run.losses)) for run in runs[:3]] == [(1, 60), (10, 60), (100, 24)]
 
 
 def noisy(optimizer, cls=keras.Model):

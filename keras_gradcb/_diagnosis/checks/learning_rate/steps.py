@@ -61,13 +61,18 @@ def peak_rate(evidence: Evidence) -> float:
     return max((rate for rate in rates if not math.isnan(rate)), default=0.0)
 
 
+def plain_step(evidence: Evidence) -> float:
+    """How much an update would change a plain model's kernels, as a share of their size."""
+    return evidence.updates.size(PLAIN_RMS, PLAIN_RMS) / PLAIN_RMS
+
+
 def weigh(ranking: Ranking, evidence: Evidence, found: Iterable[Finding], too_high: bool) -> None:
     """Puts evidence against the rate first, or counts it against what makes the rate fail."""
     for finding in found:
         if finding.severity == "note":
             ranking.causes.append(finding)
             continue
-        step = evidence.updates.size(PLAIN_RMS, PLAIN_RMS) / PLAIN_RMS
+        step = plain_step(evidence)
         is_extreme = step > EXTREMELY_HIGH if too_high else step < EXTREMELY_LOW
         rivals = [cause for cause in serious(ranking.causes) if cause.kind == "unscaled"]
         rivals += [cause for cause in ranking.causes if cause.kind == "exploding" and too_high]

@@ -1,12 +1,20 @@
 """What a trial's runs at other rates show."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from keras_gradcb._diagnosis.checks._optimizer_advice import scale_rate
 from keras_gradcb._diagnosis.checks.learning_rate.fine_tuning import pretrained_step
-from keras_gradcb._diagnosis.checks.learning_rate.steps import PLAIN_RMS, rate_finding, weigh
+from keras_gradcb._diagnosis.checks.learning_rate.steps import (
+    EXTREMELY_HIGH,
+    EXTREMELY_LOW,
+    PLAIN_RMS,
+    plain_step,
+    rate_finding,
+    weigh,
+)
 from keras_gradcb._diagnosis.evidence import Evidence, Trial, safest
 from keras_gradcb._diagnosis.evidence.trial import WIDE_GAP
 from keras_gradcb._diagnosis.ranking import Ranking, placed_by, serious
@@ -18,11 +26,25 @@ FAR_LOWER = 6  # A ratio of two last losses.
 WORTHWHILE, MUCH_LOWER, ABSURD_RATE = 0.1, 4, 0.2
 
 
+def _why_one_rate(ranking: Ranking, evidence: Evidence, own: TrialRecord) -> str:
+    """Other rates are not worth their time where `weigh` would blame another fault anyway."""
+    if ranking.has_problem("loss_mismatch"):
+        return "the loss must be fixed first"
+    if own.has_learned:
+        return ""
+    if ranking.has_problem_besides("learning_rate", "unscaled"):
+        return "another problem must be fixed first"
+    is_unscaled = any(cause.kind == "unscaled" for cause in serious(ranking.causes))
+    is_usual = is_unscaled and EXTREMELY_LOW <= plain_step(evidence) <= EXTREMELY_HIGH
+    return "the data must be scaled first" if is_usual else ""
+
+
 def _weigh_trial(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
     """A model that learns as it is outranks a guess about its rate or its data, but not damage."""
-    if ranking.has_problem("loss_mismatch") or not (evidence.trial and evidence.trial.search):
+    trial = evidence.shortened_trial(functools.partial(_why_one_rate, ranking, evidence))
+    if not (trial and trial.search):
         return
-    runs = _runs_to_judge(evidence, evidence.trial)
+    runs = _runs_to_judge(evidence, trial)
     if runs[0].has_learned and not serious(ranking.damage):
         ranking.causes = [cause for cause in ranking.causes if cause.kind != "learning_rate"]
         if runs[0].score > MASTERED and not runs[0].fresh and not serious(ranking.symptoms):
@@ -35,7 +57,7 @@ def _weigh_trial(ranking: Ranking, evidence: Evidence, found: Iterable[Finding])
 
 @placed_by(_weigh_trial)
 def in_trial(evidence: Evidence) -> Iterator[Finding]:
-    if (trial := evidence.trial) and not trial.only_memorizes:
+    if (trial := evidence.trial) and trial.search and not trial.only_memorizes:
         yield from _better_rate(evidence, trial, _runs_to_judge(evidence, trial))
 
 

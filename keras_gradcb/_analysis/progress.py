@@ -4,13 +4,14 @@ from typing import Any
 
 import keras
 
-TYPICAL_RUNS = 6  # The progress bar expects so many, and then one more at a time.
-
 
 class Progress:
-    """One bar for all runs. How many there will be is not known, so its end may move."""
+    """One bar for all runs, with the time that is left.
 
-    def __init__(self, steps: int, verbose: Any, runs: int = TYPICAL_RUNS) -> None:
+    It expects the typical number of `runs`, and then one more at a time, so its end may move.
+    """
+
+    def __init__(self, steps: int, verbose: Any, runs: int) -> None:
         self._done, self._steps = 0, steps
         self._bar = keras.utils.Progbar(runs * steps, verbose=1 if verbose == "auto" else verbose)
 
