@@ -139,6 +139,11 @@ def not_among(known: Iterable[Finding], findings: Iterable[Finding]) -> list[Fin
     return [finding for finding in findings if _identity(finding) not in places]
 
 
+def is_from(check: Check, evidence: Evidence, finding: Finding) -> bool:
+    """Whether this check reports the finding. Ranking may have changed its severity and advice."""
+    return any(other.message == finding.message for other in check(evidence))
+
+
 def _identity(finding: Finding) -> tuple[str, str | None]:
     return finding.kind, finding.layer
 

@@ -25,7 +25,7 @@ from keras_gradcb._backend import backend_module
 from keras_gradcb._diagnosis.evidence import Evidence, Node
 from keras_gradcb._diagnosis.evidence.pretrained import has_statistics
 from keras_gradcb._diagnosis.fixes import Fix
-from keras_gradcb._diagnosis.ranking import Ranking, placed_by, serious
+from keras_gradcb._diagnosis.ranking import Ranking, is_from, placed_by, serious
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._keras import internals
 from keras_gradcb._utils.names import count
@@ -133,7 +133,7 @@ def in_fit(evidence: Evidence) -> Iterator[Finding]:
 def fixes(evidence: Evidence, finding: Finding) -> Iterator[Fix]:
     if finding.advice == _COMPILE:
         yield Fix(evidence, "Compile again, with a new optimizer").optimizer()
-    elif any(other.message == finding.message for other in frozen_at_random(evidence)):
+    elif is_from(frozen_at_random, evidence, finding):
         layers = internals.layers(evidence.model)
         frozen = [x for x in layers if not x.trainable and id(x) not in evidence.pretrained_layers]
         inner = {id(part) for x in frozen for part in internals.layers(x, include_self=False)}

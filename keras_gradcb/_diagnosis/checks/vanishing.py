@@ -24,6 +24,7 @@ import keras
 from keras_gradcb._diagnosis.checks import _advice, _cuts, _depth, _layer_fixes
 from keras_gradcb._diagnosis.evidence import SQUASHES, Evidence, LayerGraph, Node
 from keras_gradcb._diagnosis.fixes import Fix
+from keras_gradcb._diagnosis.ranking import is_from
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._utils.names import count
 
@@ -171,7 +172,7 @@ def _mask(graph: LayerGraph, node: Node) -> str:
 
 
 def fixes(evidence: Evidence, finding: Finding) -> Iterator[Fix]:
-    if any(other.message == finding.message for other in across_padding(evidence)):
+    if is_from(across_padding, evidence, finding):
         for layer in (node.operation for node in evidence.graph.entries()):
             fix = Fix(evidence, "Mask the padding")
             if type(layer) is keras.layers.Embedding and not layer.mask_zero:

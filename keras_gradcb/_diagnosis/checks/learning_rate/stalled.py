@@ -22,6 +22,7 @@ from keras_gradcb._stats.loss_curve import WINDOW, trend
 
 FLAT_LOSS, BARELY_MOVED = 0.01, 0.05  # The changes of the loss and of the kernels in a stalled fit.
 MOVED_LITTLE = 0.15  # The change of the kernels in a fit that lags behind a linear model.
+RAISE, RAISE_OR_WAIT = f"Raise it. {TRY_RATES}", f"Raise it, or train for longer. {TRY_RATES}"
 
 
 @as_too_low
@@ -47,7 +48,7 @@ def stalled_fit(evidence: Evidence) -> Iterator[Finding]:
             f"{latest.mean():.4g}, and the updates are tiny: no kernel has changed by more "
             f"than {moved:.1e} of its size. The rate, {rate:.2g}, is too low."
         )
-        yield rate_finding("warning", message, f"Raise it. {TRY_RATES}")
+        yield rate_finding("warning", message, RAISE)
 
 
 def _if_unexplained(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
@@ -83,4 +84,4 @@ def too_slow(evidence: Evidence) -> Iterator[Finding]:
             f"steps, in which the kernels change by about {moved:.1e} of their size. The model is "
             f"{result}."
         )
-        yield rate_finding("warning", message, f"Raise it, or train for longer. {TRY_RATES}")
+        yield rate_finding("warning", message, RAISE_OR_WAIT)
