@@ -70,10 +70,10 @@ class Comparison:
 
     def _are_alike(self, first: LoggedRun, second: LoggedRun) -> bool:
         gap = abs(self._value(first) - self._value(second))
-        if not (self._is_score and first.diagnosis):
+        if not (self._is_score and first.scores):
             return gap <= _SAME_LOSS * abs(self._value(first))
         # The standard error of a share of so many rows, which is near enough for an R² too.
-        share, rows = np.clip(_score(first), 0, 1), first.diagnosis.scores[0].rows
+        share, rows = np.clip(_score(first), 0, 1), first.scores[0].rows
         return gap <= math.sqrt(share * (1 - share) / rows)
 
     @functools.cached_property
@@ -114,7 +114,7 @@ class Comparison:
         rates, (steps, all_norms) = run.curve(tags.RATE)[1], run.curve(tags.GLOBAL_NORM)
         # An overflow that the loss scaler handles is routine, and is not marked as NaN or Inf.
         is_counted = np.isfinite(all_norms) | np.isin(steps, run.curve(tags.NONFINITE)[0])
-        result = str(run.diagnosis.scores[0]) if run.diagnosis and run.diagnosis.scores else "-"
+        result = str(run.scores[0]) if run.scores else "-"
         return {
             "Run": self.names[id(run)],
             self.measure[:1].upper() + self.measure[1:] or "Score": (
@@ -135,7 +135,7 @@ class Comparison:
 
 
 def _faults(run: LoggedRun) -> str:
-    found = [each.title.partition(" at '")[0] for each in verdict.advice(run)]
+    found = [each.finding.kind for each in verdict.advice(run)]
     found += [f"went wrong at step {run.failure_step or 0:,}"] * (run.failure_step is not None)
     found += ["ended early"] * bool(verdict.ending(run))
     return ", ".join(dict.fromkeys(found)) or ("none found" if run.diagnosis else "-")
@@ -146,7 +146,7 @@ def _has_loss(run: LoggedRun) -> bool:
 
 
 def _score_kind(run: LoggedRun) -> str:
-    if not (run.diagnosis and (scores := run.diagnosis.scores)):
+    if not (scores := run.scores):
         return ""
     name = " and ".join(dict.fromkeys(score.name for score in scores))
     rows = "held-out" if scores[0].is_held_out else "training"
@@ -154,8 +154,7 @@ def _score_kind(run: LoggedRun) -> str:
 
 
 def _score(run: LoggedRun) -> float:
-    scores = run.diagnosis.scores if run.diagnosis else []
-    return float(np.mean([score.value for score in scores])) if scores else math.nan
+    return float(np.mean([score.value for score in run.scores])) if run.scores else math.nan
 
 
 def _last_loss(run: LoggedRun, has_validation: bool) -> float:

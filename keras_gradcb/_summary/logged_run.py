@@ -5,10 +5,11 @@ import dataclasses
 import functools
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_gradcb._diagnosis.records import Score
 from keras_gradcb._diagnosis.report import stored
 from keras_gradcb._log import tags
 from keras_gradcb._stats.layers import by_layer
@@ -21,9 +22,18 @@ _SPIKE_EVENTS = tags.SPIKE, "GradientRecovery skipped"
 _ERROR_EVENTS = "GradientNaNCheck ended", "GradientRecovery gave up"
 SKIPS = "GradientRecovery skipped", "GradientRecovery filtered", "GradientNaNCheck skipped"
 REWIND = "GradientRecovery rewound"
+_INTERRUPT = f"{tags.FIT_ENDED}KeyboardInterrupt"
 _SPIKE_DISTANCE = 20  # Steps by which a spike may come before the rise of the loss that it starts.
 _NO_METRICS = "loss", "learning_rate", "gradient_norm"
 _NORM_RATIO = 1000  # In a log without a loss, a norm that ends this many times higher has diverged.
+
+
+class EarlyEnd(NamedTuple):
+    """An exception that has ended a fit."""
+
+    error: str  # Its type and its first line.
+    is_interrupt: bool
+    is_before_a_step: bool
 
 
 @dataclasses.dataclass
@@ -34,9 +44,12 @@ class LoggedRun:
     steps: np.ndarray
     scalars: dict[str, Curve]
     events: list[tuple[int, str]]
-    records: dict[
-        str, list[tuple[int, str]]
-    ]  # By tag: the steps and texts that are for the report.
+    # By tag: the steps and texts that are for the report.
+    records: dict[str, list[tuple[int, str]]]
+
+    @property
+    def last_step(self) -> int:
+        return max(self.steps[-1:], default=0)
 
     def events_of(self, starts: str | tuple[str, ...]) -> list[tuple[int, str]]:
         return [(step, text) for step, text in self.events if text.startswith(starts)]
@@ -46,6 +59,10 @@ class LoggedRun:
         """The last one."""
         found = self.records.get(tags.DIAGNOSIS)
         return stored.from_text(*found[-1]) if found else None
+
+    @property
+    def scores(self) -> list[Score]:
+        return self.diagnosis.scores if self.diagnosis else []
 
     @functools.cached_property
     def recovery(self) -> dict[str, Any]:
@@ -60,8 +77,17 @@ class LoggedRun:
     @property
     def is_unfinished(self) -> bool:
         """Whether the last fit has no end. Logs without epochs mark none."""
-        has_ended = max(self.fit_ends, default=0) >= max(self.steps[-1:], default=0)
+        has_ended = max(self.fit_ends, default=0) >= self.last_step
         return tags.FINGERPRINT in self.scalars and not (has_ended or self.events_of(_ERROR_EVENTS))
+
+    @property
+    def early_end(self) -> EarlyEnd | None:
+        """That of the last fit."""
+        step, text = (self.events_of(tags.FIT_ENDED) or [(-1, "")])[-1]
+        if step < self.last_step:
+            return None
+        error, has_stepped = text.removeprefix(tags.FIT_ENDED), 0 < step == self.last_step
+        return EarlyEnd(error, text.startswith(_INTERRUPT), not has_stepped)
 
     def by_epoch(self, key: str) -> Curve:
         return self.curve(f"{tags.HISTORY}{key}")

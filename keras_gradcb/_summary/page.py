@@ -68,9 +68,10 @@ def _verdict(sentences: list[str], severity: str) -> str:
 
 
 def _advice(advice: verdict.Advice) -> str:
-    color, title = _COLORS[advice.severity], f"{advice.severity.capitalize()}: {advice.title}"
-    code = f"# {advice.action}.\n" * bool(advice.action) + advice.code
-    return box(title, color, paragraph(advice.text), f"<pre>{escape(code)}</pre>" * bool(code))
+    finding, code = advice.finding, f"# {advice.action}.\n" * bool(advice.action) + advice.code
+    text = paragraph(f"{finding.message} {finding.advice}")
+    title = f"{finding.severity.capitalize()}: {finding.title}"
+    return box(title, COLORS[finding.severity], text, f"<pre>{escape(code)}</pre>" * bool(code))
 
 
 def _figure(runs: Sequence[LoggedRun], comparison: Comparison | None = None) -> str:

@@ -51,7 +51,7 @@ def _advice(run: LoggedRun, most: int = _MOST_ADVICE) -> list[str]:
     lines, found = [], verdict.advice(run)
     in_full = len(found) - len(run.diagnosis.faults if run.diagnosis else ()) + 1
     for place, each in enumerate(found[:most], 1):
-        text = f"{place}. {each.severity.capitalize()}: {each.title}. {each.text}"
+        text = f"{place}. {each.finding}"
         lines += _lines(text, "   ") if place <= in_full else [_cut(text)]
         if each.code and place <= in_full:
             code = [f"# {each.action}. {_UNTRIED}"] * bool(each.action) + each.code.splitlines()

@@ -4,12 +4,13 @@ import math
 import textwrap
 from typing import NamedTuple
 
+from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._log import tags
 from keras_gradcb._summary.logged_run import REWIND, SKIPS, LoggedRun
 from keras_gradcb._summary.words import number
 from keras_gradcb._utils.names import count, listed_rows
 
-_MOST_SCORES, _MOST_ROWS, _LONGEST_ERROR = 3, 12, 300
+_MOST_SCORES, _MOST_ROWS, _LONGEST_ERROR = 3, 12, 280
 UNTRIED = (
     "The code goes between `compile` and `fit`, and has not been tried. `gradcb --repair SCRIPT` "
     "or `gradcb.repair` tries each fix on held-out rows."
@@ -26,28 +27,25 @@ _BEFORE_A_STEP = "If Keras refuses the shapes of the targets, `gradcb --repair S
 class Advice(NamedTuple):
     """One thing to change. Its `code`, which may be empty, does what `action` says."""
 
-    severity: str
-    title: str
-    text: str
+    finding: Finding
     action: str = ""
     code: str = ""
 
 
 def severity(run: LoggedRun) -> str:
     """`"problem"`, `"warning"`, `"good"`, or `"note"` if too little is known."""
-    worst = [each.severity for each in advice(run)]
+    worst = [each.finding.severity for each in advice(run)]
     if run.failure_step is not None or "problem" in worst:
         return "problem"
     if worst or ending(run):
         return "warning"
-    scores = run.diagnosis.scores if run.diagnosis else []
-    return "good" if scores and all(score.beats_constant for score in scores) else "note"
+    return "good" if run.scores and all(score.beats_constant for score in run.scores) else "note"
 
 
 def sentences(run: LoggedRun) -> list[str]:
     """The verdict, and then what else decided the run."""
     if not len(run.steps):
-        hint = _BEFORE_A_STEP * ("before its first step" in ending(run))
+        hint = _BEFORE_A_STEP if run.early_end and not run.early_end.is_interrupt else ""
         return list(filter(None, [ending(run), hint, _gaps(run)]))
     result = _diagnosed(run) if run.diagnosis else _from_history(run)
     rest = _failure(run), ending(run), _recovered(run), _gaps(run)
@@ -58,14 +56,12 @@ def sentences(run: LoggedRun) -> list[str]:
 
 def ending(run: LoggedRun) -> str:
     """The exception that ended the last fit."""
-    events = run.events_of(tags.FIT_ENDED)
-    if not events or events[-1][0] < max(run.steps[-1:], default=0):
+    if not (end := run.early_end):
         return _NO_END * run.is_unfinished
-    (step, text), last = events[-1], max(run.steps[-1:], default=0)
-    if text.startswith(f"{tags.FIT_ENDED}KeyboardInterrupt"):
-        return f"The fit was interrupted after step {last:,}."
-    text = textwrap.shorten(text, _LONGEST_ERROR, placeholder=" ...")
-    return text if 0 < step == last else text.replace(" with ", " before its first step, with ", 1)
+    if end.is_interrupt:
+        return f"The fit was interrupted after step {run.last_step:,}."
+    error = textwrap.shorten(end.error, _LONGEST_ERROR, placeholder=" ...")
+    return f"The fit ended {'before its first step, ' * end.is_before_a_step}with {error}"
 
 
 def advice(run: LoggedRun) -> list[Advice]:
@@ -74,17 +70,17 @@ def advice(run: LoggedRun) -> list[Advice]:
     if rows := recovery.get("bad_rows"):
         number_of_rows = recovery["bad_row_count"]
         shown = listed_rows(rows, _MOST_ROWS) if len(rows) == number_of_rows else "many rows"
-        text = f"Training left out {shown} of the data, which it found corrupt. Fix or drop them."
+        text = f"Training left out {shown} of the data, which it found corrupt."
         first = f"  # The first of {number_of_rows:,}." * (len(rows) < number_of_rows)
         code = f"bad_rows = {rows}{first}\nx, y = (np.delete(a, bad_rows, axis=0) for a in (x, y))"
-        found.append(Advice("warning", count(number_of_rows, "bad row"), text, "", code))
+        title = count(number_of_rows, "bad row")
+        found.append(Advice(Finding(title, "warning", None, text, "Fix or drop them."), code=code))
     if next_time := recovery.get("rate_advice"):
-        text = f"The run diverged at the rate that it was given. {next_time}"
-        found.append(Advice("warning", "learning rate cut", text))
+        text = "The run diverged at the rate that it was given."
+        found.append(Advice(Finding("learning rate cut", "warning", None, text, next_time)))
     if diagnosis := run.diagnosis:
         fixes = [*diagnosis.fixes, *[("", "")] * len(diagnosis.faults)]
-        for each, fix in zip(diagnosis.faults, fixes, strict=False):
-            found.append(Advice(each.severity, each.title, f"{each.message} {each.advice}", *fix))
+        found += [Advice(each, *fix) for each, fix in zip(diagnosis.faults, fixes, strict=False)]
     return found
 
 
