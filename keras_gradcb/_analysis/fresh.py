@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import keras
 
-from keras_gradcb._analysis.data import preserving_generators
+from keras_gradcb._analysis.generators import preserving_generators
 from keras_gradcb._analysis.saved_state import Values, assign, restoring
 from keras_gradcb._backend import backend
 from keras_gradcb._keras import internals

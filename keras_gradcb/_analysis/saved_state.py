@@ -15,7 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.data import preserving_generators
+from keras_gradcb._analysis.generators import preserving_generators
 from keras_gradcb._backend import backend
 from keras_gradcb._fit.interrupts import DeferredInterrupt
 from keras_gradcb._keras import internals

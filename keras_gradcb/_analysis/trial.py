@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.data import preserving_generators
+from keras_gradcb._analysis.generators import preserving_generators
 from keras_gradcb._analysis.saved_state import (
     Values,
     assign,

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_gradcb._analysis.data import drawn_in_threads, generator_states, shared_with_data
+from keras_gradcb._analysis.generators import drawn_in_threads, generator_states, shared_with_data
 from keras_gradcb._analysis.rows import NOT_FINITE
 from keras_gradcb._diagnosis.checklist import Checklist
 from keras_gradcb._diagnosis.evidence import Evidence, FitHistory, Sample, evidence_of

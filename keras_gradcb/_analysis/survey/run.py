@@ -10,8 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.data import check_model, is_endless, preserving_generators, read_batches
+from keras_gradcb._analysis.data import check_model, is_endless, read_batches
 from keras_gradcb._analysis.dry_run import DryRun
+from keras_gradcb._analysis.generators import preserving_generators
 from keras_gradcb._analysis.rows import Table
 from keras_gradcb._analysis.survey.result import GradientSurvey
 from keras_gradcb._stats.noise import noise_scale

@@ -13,7 +13,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.data import preserving_generators, read_batches
+from keras_gradcb._analysis.data import read_batches
+from keras_gradcb._analysis.generators import preserving_generators
 from keras_gradcb._analysis.rows import Table
 from keras_gradcb._keras import imported, internals
 from keras_gradcb._step import Batch

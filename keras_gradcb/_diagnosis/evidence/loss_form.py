@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.data import preserving_generators
+from keras_gradcb._analysis.generators import preserving_generators
 from keras_gradcb._analysis.losses import keras_function, options_of
 from keras_gradcb._backend import backend
 from keras_gradcb._keras import patches

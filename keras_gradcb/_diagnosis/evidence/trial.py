@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.data import preserving_generators
+from keras_gradcb._analysis.generators import preserving_generators
 from keras_gradcb._analysis.saved_state import Values
 from keras_gradcb._analysis.trial import TrialRun
 from keras_gradcb._backend import backend

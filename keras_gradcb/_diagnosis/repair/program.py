@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.data import preserving_generators, seed_numpy
 from keras_gradcb._analysis.fresh import CannotClone, fresh_values
+from keras_gradcb._analysis.generators import preserving_generators, seed_numpy
 from keras_gradcb._analysis.saved_state import assign, preserving, restoring
 from keras_gradcb._backend import backend
 from keras_gradcb._diagnosis.checklist import KINDS, Checklist
