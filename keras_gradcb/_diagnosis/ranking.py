@@ -8,7 +8,8 @@ This file names no kind of finding. What depends on a kind is declared in that k
 - `MAY_PASS` says that a finding after the start of a fit need not hold at its end.
 - `fixes(evidence, finding)` yields the changes that may fix a finding, the likeliest first.
 - `@only_if(condition)` skips a check for causes if the findings so far make it pointless.
-- `@placed_by(function)` lets a check for causes weigh its findings against those so far.
+- `@placed_by(function)` lets a check for causes weigh its findings against those so far. A
+  check may have both.
 """
 
 import dataclasses
@@ -42,6 +43,8 @@ class Ranking:
 
     def add(self, check: Check, evidence: Evidence) -> None:
         """Runs a check for causes. It is a generator, so it measures nothing until it is read."""
+        if not getattr(check, "condition", lambda _: True)(self):
+            return
         if place := getattr(check, "place", None):
             place(self, evidence, check(evidence))
         else:
@@ -102,11 +105,11 @@ def placed_by(place: Placement) -> Callable[[Check], Check]:
 def only_if(condition: Callable[[Ranking], bool]) -> Callable[[Check], Check]:
     """Declares that a check for causes runs only if the findings so far meet a condition."""
 
-    def place(ranking: Ranking, evidence: Evidence, findings: Iterable[Finding]) -> None:
-        if condition(ranking):
-            ranking.causes += findings
+    def declare(check: Check) -> Check:
+        vars(check)["condition"] = condition
+        return check
 
-    return placed_by(place)
+    return declare
 
 
 def one_per_path(graph: LayerGraph, symptoms: Iterable[Finding]) -> list[Finding]:

@@ -1,7 +1,7 @@
 """What a fit shows of a rate that is too high."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,10 +14,9 @@ from keras_gradcb._diagnosis.checks.learning_rate.steps import (
     as_too_high,
     rate_finding,
     relative_step,
-    weigh,
 )
 from keras_gradcb._diagnosis.evidence import Evidence
-from keras_gradcb._diagnosis.ranking import Ranking, placed_by, serious
+from keras_gradcb._diagnosis.ranking import Ranking, only_if, serious
 from keras_gradcb._diagnosis.records import Finding
 
 LARGE_STEP, LARGE_STEP_FOR_SGD = 0.15, 0.03  # As shares of a kernel's size.
@@ -36,22 +35,18 @@ def grown_kernels(evidence: Evidence) -> Iterator[Finding]:
         yield from _large_steps(evidence, must_have_grown=True)
 
 
-def _if_damaged(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
-    if serious(ranking.damage):
-        weigh(ranking, evidence, found, too_high=True)
-
-
-@placed_by(_if_damaged)
+@only_if(lambda ranking: bool(serious(ranking.damage)))
+@as_too_high
 def damaged_layers(evidence: Evidence) -> Iterator[Finding]:
     yield from _large_steps(evidence, must_have_grown=False)
 
 
-def _if_only_damaged(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
-    if not serious([*ranking.causes, *ranking.symptoms]):
-        _if_damaged(ranking, evidence, found)
+def _is_only_damaged(ranking: Ranking) -> bool:
+    return bool(serious(ranking.damage)) and not serious([*ranking.causes, *ranking.symptoms])
 
 
-@placed_by(_if_only_damaged)
+@only_if(_is_only_damaged)
+@as_too_high
 def damage_on_easy_data(evidence: Evidence) -> Iterator[Finding]:
     if evidence.updates.optimizer is None or not _results.has_failed(evidence):
         return
@@ -106,12 +101,8 @@ def diverging_fit(evidence: Evidence) -> Iterator[Finding]:
         yield rate_finding("problem", message, fix)
 
 
-def _if_new(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
-    if not ranking.has_problem("learning_rate"):
-        weigh(ranking, evidence, found, too_high=True)
-
-
-@placed_by(_if_new)
+@only_if(lambda ranking: not ranking.has_problem("learning_rate"))
+@as_too_high
 def diverged_epochs(evidence: Evidence) -> Iterator[Finding]:
     losses = np.array(evidence.logs.get("loss", []))
     lowest = np.minimum.accumulate(losses)

@@ -1,19 +1,19 @@
 """A schedule that takes the rate away too soon."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import keras
 import numpy as np
 
 from keras_gradcb._diagnosis.checks import _results
 from keras_gradcb._diagnosis.checks.learning_rate.steps import (
+    as_too_low,
     rate_finding,
     rates_over_the_fit,
-    weigh,
 )
 from keras_gradcb._diagnosis.evidence import Evidence
 from keras_gradcb._diagnosis.fixes import Fix, as_code
-from keras_gradcb._diagnosis.ranking import Ranking, placed_by
+from keras_gradcb._diagnosis.ranking import only_if
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._keras import optimizers
 from keras_gradcb._stats.loss_curve import trend
@@ -22,13 +22,9 @@ from keras_gradcb._utils.rounding import significant
 DEAD_RATE, DEAD_SHARE, STILL_FALLING = 0.01, 0.5, 0.02
 
 
-def _unless_too_high(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
-    """A callback may have cut the rate because the run had already diverged."""
-    if not ranking.has_problem("learning_rate"):
-        weigh(ranking, evidence, found, too_high=False)
-
-
-@placed_by(_unless_too_high)
+# A callback may have cut the rate because the run had already diverged.
+@only_if(lambda ranking: not ranking.has_problem("learning_rate"))
+@as_too_low
 def dead_schedule(evidence: Evidence) -> Iterator[Finding]:
     rates = np.array(rates_over_the_fit(evidence) if evidence.is_settled else [])
     if len(rates) < 2 or not rates.max() > 0 or _results.has_mastered(evidence):

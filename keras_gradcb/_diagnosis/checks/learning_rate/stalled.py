@@ -1,7 +1,7 @@
 """What a fit shows of a rate that is too low."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,10 +13,9 @@ from keras_gradcb._diagnosis.checks.learning_rate.steps import (
     peak_rate,
     rate_finding,
     relative_step,
-    weigh,
 )
 from keras_gradcb._diagnosis.evidence import Evidence
-from keras_gradcb._diagnosis.ranking import Ranking, placed_by, serious
+from keras_gradcb._diagnosis.ranking import only_if, serious
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._stats.loss_curve import WINDOW, trend
 
@@ -51,12 +50,8 @@ def stalled_fit(evidence: Evidence) -> Iterator[Finding]:
         yield rate_finding("warning", message, RAISE)
 
 
-def _if_unexplained(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
-    if not serious([*ranking.causes, *ranking.symptoms, *ranking.damage]):
-        weigh(ranking, evidence, found, too_high=False)
-
-
-@placed_by(_if_unexplained)
+@only_if(lambda ranking: not serious([*ranking.causes, *ranking.symptoms, *ranking.damage]))
+@as_too_low
 def too_slow(evidence: Evidence) -> Iterator[Finding]:
     """A bad result, from weights that have hardly moved."""
     if (
