@@ -53,10 +53,13 @@ class Ranking:
     def has_problem(self, kind: str) -> bool:
         return any(f.kind == kind and f.severity == "problem" for f in self.causes)
 
+    def has_cause(self, *kinds: str) -> bool:
+        """Whether a cause of one of these kinds is a problem or a warning."""
+        return any(cause.kind in kinds for cause in serious(self.causes))
+
     def has_problem_besides(self, *kinds: str) -> bool:
         """Whether there is a problem that is not of these kinds, and may not be their effect."""
-        is_explained = any(cause.kind in kinds for cause in serious(self.causes))
-        found = self.causes if is_explained else [*self.causes, *self.symptoms]
+        found = self.causes if self.has_cause(*kinds) else [*self.causes, *self.symptoms]
         return any(f.severity == "problem" and f.kind not in kinds for f in found)
 
     def compared_with(self, initial: "Ranking", has_learned: bool) -> "Ranking":

@@ -7,6 +7,7 @@ from typing import Any
 
 from keras_gradcb._stats.loss_curve import trend
 from keras_gradcb._utils import arguments
+from keras_gradcb._utils.names import count
 
 SEVERITIES = ("problem", "warning", "note")
 # A trial run has learned from the first score if its loss fell, and from the second in any case.
@@ -53,6 +54,12 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.severity.capitalize()}: {self.title}. {self.message} {self.advice}"
+
+
+def count_faults(findings: Iterable[Finding]) -> str:
+    """Such as "1 problem and 2 warnings". Empty if there are only notes."""
+    severities = [finding.severity for finding in findings]
+    return " and ".join(count(n, s) for s in ("problem", "warning") if (n := severities.count(s)))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 import textwrap
 from typing import NamedTuple
 
-from keras_gradcb._diagnosis.records import Finding
+from keras_gradcb._diagnosis.records import Finding, count_faults
 from keras_gradcb._log import tags
 from keras_gradcb._summary.logged_run import REWIND, SKIPS, LoggedRun
 from keras_gradcb._summary.words import number
@@ -87,12 +87,10 @@ def advice(run: LoggedRun) -> list[Advice]:
 def _diagnosed(run: LoggedRun) -> str:
     diagnosis = run.diagnosis
     assert diagnosis
-    severities = [each.severity for each in diagnosis.faults]
-    counts = [count(n, s) for s in ("problem", "warning") if (n := severities.count(s))]
     status = "no fault was found"
-    if counts:
+    if faults := count_faults(diagnosis.findings):
         kinds = ", ".join(dict.fromkeys(each.kind for each in diagnosis.faults))
-        status = f"it has {' and '.join(counts)}: {kinds}"
+        status = f"it has {faults}: {kinds}"
     elif not diagnosis.scores:
         status = "its training step shows no fault"
     elif not all(score.beats_constant for score in diagnosis.scores):

@@ -10,8 +10,7 @@ from keras_gradcb._diagnosis.checks._layer_fixes import inner_layer, set_activat
 from keras_gradcb._diagnosis.checks._loss_advice import Head, has_loss, is_linear
 from keras_gradcb._diagnosis.evidence import Evidence, ModelOutput, Node, closure
 from keras_gradcb._diagnosis.evidence.loss_form import CROSS_ENTROPIES
-from keras_gradcb._diagnosis.fixes import Code, Fix, NotWritable, as_code
-from keras_gradcb._diagnosis.fixes.source import is_from_keras
+from keras_gradcb._diagnosis.fixes import Code, Fix, NotWritable, as_code, is_from_keras
 from keras_gradcb._utils.names import count, listed
 
 _ACCURACIES = re.compile(r"(sparse_?)?(categorical|binary)_?accuracy", re.IGNORECASE)

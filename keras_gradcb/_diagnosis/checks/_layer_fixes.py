@@ -8,7 +8,7 @@ import keras
 
 from keras_gradcb._diagnosis.checks import _advice
 from keras_gradcb._diagnosis.evidence import Evidence, Node
-from keras_gradcb._diagnosis.fixes import Fix, as_code
+from keras_gradcb._diagnosis.fixes import Fix, as_code, is_from_keras
 
 _ACTIVATION_LAYERS = keras.layers.Softmax, keras.layers.ReLU, keras.layers.Lambda
 
@@ -55,7 +55,7 @@ def level_weights(fix: Fix, nodes: Iterable[Node], rectified: bool) -> Fix:
 
 def _is_level(node: Node, rectified: bool) -> bool:
     if not (kernel := node.kernel_spread()):
-        return type(node.operation).__module__.startswith("keras.")
+        return is_from_keras(node.operation)
     gain = kernel[0] / math.sqrt((2 if rectified else 1) / kernel[1])
     return _advice.TOO_NARROW < gain < _advice.TOO_WIDE
 

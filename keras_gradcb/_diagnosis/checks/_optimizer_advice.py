@@ -1,22 +1,16 @@
 """Changes some settings of the user's optimizer: in words for advice, and as a fix."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 
 from keras_gradcb._diagnosis.evidence import Evidence
-from keras_gradcb._diagnosis.fixes import Fix, NotWritable, as_code
+from keras_gradcb._diagnosis.fixes import Fix, NotWritable, as_code, is_from_keras
 from keras_gradcb._keras import optimizers
 from keras_gradcb._utils.rounding import significant
 
 HIGH_MOMENTUM, USUAL_MOMENTUM = 0.95, 0.9
 _RATES_OF_SCHEDULES = "initial_learning_rate", "end_learning_rate", "warmup_target", "values"
-
-
-def optimizer_line(optimizer: keras.Optimizer, **changes: Any) -> str:
-    """A call of its class with the `changes`, and with each setting that is not the default."""
-    return f"`{as_code(optimizer, **changes)}`"
 
 
 def scale_rate(evidence: Evidence, factor: float, peak: float | None = None) -> str:
@@ -28,9 +22,9 @@ def scale_rate(evidence: Evidence, factor: float, peak: float | None = None) -> 
     is_scheduled = not isinstance(optimizers.rate_source(optimizer), keras.Variable)
     if is_scheduled or fit and fit.callback(keras.callbacks.LearningRateScheduler):
         return f"Multiply the rates of your schedule by {factor:.2g}."
-    if not type(optimizer).__module__.startswith("keras."):
+    if not is_from_keras(optimizer):
         return f"Use a rate of {rate:.2g}."
-    return f"Use a rate of {rate:.2g}, as in {optimizer_line(optimizer, learning_rate=rate)}."
+    return f"Use a rate of {rate:.2g}, as in `{as_code(optimizer, learning_rate=rate)}`."
 
 
 def shorten_steps(evidence: Evidence) -> str:
@@ -40,10 +34,10 @@ def shorten_steps(evidence: Evidence) -> str:
     if momentum <= HIGH_MOMENTUM or not optimizers.is_from_keras(optimizer):
         return scale_rate(evidence, 0.1)
     growth = f"up to {1 / (1 - momentum):.0f} times as long" if momentum < 1 else "grow without end"
-    line = f"`momentum={USUAL_MOMENTUM}`"
+    line = f"momentum={USUAL_MOMENTUM}"
     if isinstance(optimizers.rate_source(optimizer), keras.Variable):
-        line = optimizer_line(optimizer, momentum=USUAL_MOMENTUM)
-    return f"A momentum of {momentum:g} makes the steps {growth}: use {line}."
+        line = as_code(optimizer, momentum=USUAL_MOMENTUM)
+    return f"A momentum of {momentum:g} makes the steps {growth}: use `{line}`."
 
 
 def with_rate(evidence: Evidence, factor: float) -> Fix:
@@ -52,7 +46,7 @@ def with_rate(evidence: Evidence, factor: float) -> Fix:
     source = optimizers.rate_source(optimizer)
     fix = Fix(evidence, f"Multiply the learning rate by {factor:.2g}", saves_time=factor > 1)
     if not isinstance(source, keras.Variable):
-        config = source.get_config() if type(source).__module__.startswith("keras.") else {}
+        config = source.get_config() if is_from_keras(source) else {}
         if not (rates := {k: config[k] for k in _RATES_OF_SCHEDULES if config.get(k)}):
             raise NotWritable
         scaled = keras.tree.map_structure(lambda rate: significant(factor * rate, 2), rates)

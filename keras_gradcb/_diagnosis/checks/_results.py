@@ -28,6 +28,10 @@ def final_results(evidence: Evidence) -> Iterator[Result]:
     return iter(evidence.results if evidence.steps >= FEWEST_STEPS else ())
 
 
+def beats_constant(answers: Answers | None) -> bool:
+    return bool(answers and answers.score and answers.score.beats_constant)
+
+
 def is_like_constant(answers: Answers | None) -> bool:
     """Whether there are enough rows to say that it does no better than a constant."""
     score = answers and answers.score
@@ -54,9 +58,7 @@ def of_output(evidence: Evidence, answers: Answers) -> str:
 
 def linear_model(evidence: Evidence, answers: Answers) -> Answers | None:
     """What a linear model answers to training rows that it was not fitted to."""
-    found = (
-        labels.linear[0] for labels in evidence.labels if labels.output.layer == answers.output
-    )
+    found = (each.linear[0] for each in evidence.labels if each.output.layer == answers.output)
     return next((each for each in found if each and each.score), None)
 
 
@@ -75,7 +77,7 @@ def next_step(evidence: Evidence, answers: Answers) -> str:
     steps = []
     if len(losses) > 1 and trend(losses[-2], losses[-1], _STILL_FALLING) == "falling":
         steps.append("The loss is still falling, so train for longer.")
-    if linear and linear.score and linear.score.beats_constant and linear.gain > SOME_GAIN:
+    if linear and beats_constant(linear) and linear.gain > SOME_GAIN:
         steps.append(
             f"A linear model of the same inputs gets {linear.score}, so they do hold the answer: "
             "look at the layers and the optimizer."

@@ -11,8 +11,7 @@ from keras_gradcb._diagnosis.checks._advice import LARGE_RMS, scale_inputs
 from keras_gradcb._diagnosis.evidence import Evidence, ModelOutput, Node
 from keras_gradcb._diagnosis.evidence.loss_form import LOGARITHMIC, RELATIVE, CustomLoss
 from keras_gradcb._diagnosis.evidence.tensors import rms
-from keras_gradcb._diagnosis.fixes import Code, Fix
-from keras_gradcb._diagnosis.fixes.source import as_arguments
+from keras_gradcb._diagnosis.fixes import Code, Fix, as_arguments
 from keras_gradcb._utils.rounding import significant
 
 SMALL_SPREAD, ALIKE = 0.1, 10  # Features are alike if their spreads are within this ratio.

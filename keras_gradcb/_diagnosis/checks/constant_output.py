@@ -78,8 +78,7 @@ def _missing_classes(
             fix = (
                 f"Weigh the classes by their rarity, {table}, in a `sample_weight` or in the loss."
             )
-        linear = _results.linear_model(evidence, answers)
-        if not (linear and linear.score and linear.score.beats_constant):
+        if not _results.beats_constant(_results.linear_model(evidence, answers)):
             fix += " First look at a few rows, to see that the targets belong to their inputs."
         fix += " If you only need probabilities, judge by AUC and choose your own threshold."
     return "problem" if is_one_answer else "warning", message, fix

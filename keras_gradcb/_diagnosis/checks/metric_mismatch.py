@@ -21,8 +21,8 @@ import numpy as np
 from keras_gradcb._diagnosis.checks._head_fixes import accuracy, is_monitored
 from keras_gradcb._diagnosis.evidence import Evidence, ModelOutput, task_of
 from keras_gradcb._diagnosis.evidence.loss_form import without_effects
-from keras_gradcb._diagnosis.fixes import Code, Fix, as_code
-from keras_gradcb._diagnosis.ranking import only_if, serious
+from keras_gradcb._diagnosis.fixes import Code, Fix, as_code, is_from_keras
+from keras_gradcb._diagnosis.ranking import only_if
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._keras import internals
 
@@ -42,9 +42,7 @@ class Mismatch(NamedTuple):
 
 
 # Which metric fits is not known before the loss and the last layer do.
-@only_if(
-    lambda ranking: not any(cause.kind == "loss_mismatch" for cause in serious(ranking.causes))
-)
+@only_if(lambda ranking: not ranking.has_cause("loss_mismatch"))
 def check(evidence: Evidence) -> Iterator[Finding]:
     if evidence.history and not evidence.history.logs and not evidence.training_rows:
         return  # The first epoch has yet to show what the targets are.
@@ -89,7 +87,7 @@ def _in_its_place(message: str, fitting: str) -> Mismatch:
 
 def _mismatch(metric: keras.Metric, output: ModelOutput) -> Mismatch | None:
     task, title = task_of(output), f"'{metric.name}'"
-    title += f" ({type(metric).__name__})" * type(metric).__module__.startswith("keras.")
+    title += f" ({type(metric).__name__})" * is_from_keras(metric)
     if task == "values":
         share = np.mean(~np.isin(output.known_targets, (0, 1)))
         is_exact = isinstance(metric, keras.metrics.BinaryAccuracy | keras.metrics.Accuracy)
@@ -97,7 +95,7 @@ def _mismatch(metric: keras.Metric, output: ModelOutput) -> Mismatch | None:
             message = f"{title} wants targets of 0 or 1, and {share:.0%} of these are fractions."
             return _in_its_place(f"{message} It counts them all as wrong.", "mae")
         # A cross-entropy's soft labels are still classes, and a custom accuracy may round.
-        is_by_class = type(metric).__module__.startswith("keras.") and "Wrapper" not in title
+        is_by_class = is_from_keras(metric) and "Wrapper" not in title
         if output.form.family != "distance" or not is_by_class:
             return None
         message = f"{title} is a measure for classes, and this output is a regression."
@@ -169,8 +167,7 @@ def _values(metric: keras.Metric, targets: np.ndarray, answers: list[np.ndarray]
 
     with contextlib.suppress(Exception), internals.preserving_names():
         # A user's class may keep state outside its variables, which would not be put back.
-        is_own = not type(metric).__module__.startswith("keras.")
-        twin = type(metric).from_config(metric.get_config()) if is_own else metric
+        twin = metric if is_from_keras(metric) else type(metric).from_config(metric.get_config())
         run = without_effects(once)
         return [float(np.mean(run(targets, outputs))) for outputs in answers]
     return [math.nan] * len(answers)

@@ -78,8 +78,7 @@ def after_fit(evidence: Evidence) -> Iterator[Finding]:
         own, score = result.training, result.score
         if not (own and own.score and score and _results.is_like_constant(result.held_out)):
             continue
-        linear = _results.linear_model(evidence, own)
-        has_signal = linear and linear.score and linear.score.beats_constant
+        has_signal = _results.beats_constant(_results.linear_model(evidence, own))
         if own.score.beats_constant and own.gain > _results.SOME_GAIN and not has_signal:
             message = (
                 f"The model has memorized its rows, on which it gets {own.score}"

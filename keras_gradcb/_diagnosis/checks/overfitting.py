@@ -21,7 +21,7 @@ import numpy as np
 from keras_gradcb._diagnosis.checks import _results
 from keras_gradcb._diagnosis.evidence import Evidence
 from keras_gradcb._diagnosis.fixes import Fix
-from keras_gradcb._diagnosis.ranking import only_if, serious
+from keras_gradcb._diagnosis.ranking import only_if
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._stats.loss_curve import trend
 
@@ -34,7 +34,7 @@ _STOPPER = "keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
 _REGULARIZE = "More rows, augmentation, `Dropout`, `weight_decay` or a smaller model"
 
 
-@only_if(lambda ranking: not any(f.kind in _LOOK_ALIKE for f in serious(ranking.causes)))
+@only_if(lambda ranking: not ranking.has_cause(*_LOOK_ALIKE))
 def check(evidence: Evidence) -> Iterator[Finding]:
     if found := _one_batch(evidence) or _rising_loss(evidence):
         yield Finding("overfitting", "warning", None, *found)

@@ -2,4 +2,4 @@
 
 from keras_gradcb._diagnosis.fixes.fix import Fix
 from keras_gradcb._diagnosis.fixes.settings import NotWritable
-from keras_gradcb._diagnosis.fixes.source import Code, as_code
+from keras_gradcb._diagnosis.fixes.source import Code, as_arguments, as_code, is_from_keras

@@ -93,10 +93,6 @@ class SettingsFix:
         self._compiled = {**(self._compiled or {}), **changes}
         return self
 
-    def given(self, name: str) -> Any:
-        """An argument of `compile`, with the changes so far."""
-        return (self._given | (self._compiled or {}))[name]
-
     def compile_output(self, output: ModelOutput, **changes: Any) -> Self:
         """Changes the loss, its weight or the metrics of one output."""
         keys = self._output_keys()
@@ -114,7 +110,8 @@ class SettingsFix:
         return self.by_output(name)[self._index_of(output)]
 
     def by_output(self, name: str) -> list[Any]:
-        given, keys = self.given(name), self._output_keys()
+        """An argument of `compile` for each output, with the changes so far."""
+        given, keys = (self._given | (self._compiled or {}))[name], self._output_keys()
         if isinstance(given, Mapping):
             values = [given.get(key) for key in keys]
         elif isinstance(given, list | tuple) and (not name.endswith("metrics") or len(keys) > 1):

@@ -4,6 +4,7 @@ import ast
 import inspect
 import json
 import numbers
+import operator
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -100,15 +101,10 @@ def _config(value: Any) -> dict[str, Any]:
 def _name_of(value: Any, names: dict[str, Any] | None) -> Code:
     name = getattr(value, "__name__", None) or f"my_{type(value).__name__.lower()}"
     for module in _MODULES.split():
-        owner: Any = keras
-        for part in module.split("."):
-            owner = getattr(owner, part)
+        public = getattr(operator.attrgetter(module)(keras), name, None)
         # On PyTorch, an optimizer is of a subclass with the same name.
-        if (
-            hasattr(owner, name)
-            and getattr(value, "__module__", "").startswith("keras.")
-            and (getattr(owner, name) in [value, *getattr(value, "__mro__", ())])
-        ):
+        is_it = public is not None and (public is value or public in getattr(value, "__mro__", ()))
+        if is_it and getattr(value, "__module__", "").startswith("keras."):
             return Code(f"keras.{module}.{name}")
     name = re.sub(r"\W|^\d", "_", name.replace("<lambda>", "my_function"))
     while names is not None and names.setdefault(name, value) is not value:

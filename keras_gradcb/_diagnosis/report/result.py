@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from keras_gradcb._diagnosis.records import Finding, LayerRecord, Score, TrialRecord
+from keras_gradcb._diagnosis.records import Finding, LayerRecord, Score, TrialRecord, count_faults
 from keras_gradcb._diagnosis.report import graph, marks, page, plot
 from keras_gradcb._utils import pages
 from keras_gradcb._utils.names import count
@@ -125,17 +125,14 @@ class Diagnosis:
     def __str__(self) -> str:
         return "\n".join([findings_as_text(self), *wrap(self._closing())])
 
-    def __repr__(self) -> str:
-        return str(self)
+    __repr__ = __str__
 
 
 def _headline(diagnosis: Diagnosis) -> str:
-    severities = [finding.severity for finding in diagnosis.findings]
-    counts = [count(n, s) for s in ("problem", "warning") if (n := severities.count(s))]
     name = f"'{diagnosis.model_name}'"
     summary = f"No fault found in model {name}"
-    if counts:
-        summary = f"Model {name} has {' and '.join(counts)}"
+    if faults := count_faults(diagnosis.findings):
+        summary = f"Model {name} has {faults}"
     elif vars(diagnosis)["_scored_when"] == UNTRAINED:
         summary = f"So far nothing speaks against training model {name}"
     elif not diagnosis.scores:
@@ -147,12 +144,8 @@ def _headline(diagnosis: Diagnosis) -> str:
 
 
 def findings_as_text(diagnosis: Diagnosis) -> str:
-    lines = (
-        *diagnosis.verdict.splitlines(),
-        _headline(diagnosis),
-        *map(describe, diagnosis.findings),
-    )
-    return "\n".join(lines)
+    opening = [*diagnosis.verdict.splitlines(), _headline(diagnosis)]
+    return "\n".join([*opening, *map(describe, diagnosis.findings)])
 
 
 def describe(finding: Finding) -> str:

@@ -25,6 +25,11 @@ GROWN, UNLEARNED = 3, 0.95  # A kernel's growth, and an error that is no better 
 # A loss has diverged at these multiples of its lowest or its first value, unless it is still
 # below the last multiple of the first.
 ABOVE_BEST, ABOVE_FIRST, BELOW_FIRST = 10, 3, 0.8
+_REBUILD, _RESTART = "Build the model again.", "Start again from fresh weights."
+
+
+def _too_high(evidence: Evidence, message: str, restart: str) -> Finding:
+    return rate_finding("problem", message, f"{restart} {shorten_steps(evidence)} {TRY_RATES}")
 
 
 @as_too_high
@@ -57,8 +62,7 @@ def damage_on_easy_data(evidence: Evidence) -> Iterator[Finding]:
             f"at the start, on data from which a linear model gets {linear.score}. That is the "
             "mark of steps that are too long."
         )
-        fix = f"Build the model again. {shorten_steps(evidence)} {TRY_RATES}"
-        yield rate_finding("problem", message, fix)
+        yield _too_high(evidence, message, _REBUILD)
 
 
 def _large_steps(evidence: Evidence, must_have_grown: bool) -> Iterator[Finding]:
@@ -78,8 +82,7 @@ def _large_steps(evidence: Evidence, must_have_grown: bool) -> Iterator[Finding]
             f"diverged: one step changes a fresh kernel by about {step:,.0%} of its size, and the "
             f"kernels {grown} by now."
         )
-        fix = f"Build the model again. {shorten_steps(evidence)} {TRY_RATES}"
-        yield rate_finding("problem", message, fix)
+        yield _too_high(evidence, message, _REBUILD)
 
 
 @as_too_high
@@ -97,8 +100,7 @@ def diverging_fit(evidence: Evidence) -> Iterator[Finding]:
             f"at a learning rate of {evidence.learning_rate:.2g}. Steps that raise the loss are "
             "too long: the rate is too high."
         )
-        fix = f"Start again from fresh weights. {shorten_steps(evidence)} {TRY_RATES}"
-        yield rate_finding("problem", message, fix)
+        yield _too_high(evidence, message, _RESTART)
 
 
 @only_if(lambda ranking: not ranking.has_problem("learning_rate"))
@@ -113,5 +115,4 @@ def diverged_epochs(evidence: Evidence) -> Iterator[Finding]:
             f"{risen[0] + 1}, and the model is now no better than a constant. Steps that raise "
             "the loss are too long."
         )
-        fix = f"Start again from fresh weights. {shorten_steps(evidence)} {TRY_RATES}"
-        yield rate_finding("problem", message, fix)
+        yield _too_high(evidence, message, _RESTART)
