@@ -34,10 +34,8 @@ def figure(
         panels[""] = layer_plot.height(first), lambda axes: layer_plot.draw(axes, first, is_narrow)
     panels["global norm"] = 1.4, lambda axes: _by_step(axes, runs, tags.GLOBAL_NORM, 10)
     if any(tags.RATE in run.scalars for run in runs):
-        panels["learning rate"] = (
-            1.0,
-            lambda axes: _by_step(axes, runs, tags.RATE, 10 if comparison else 1000),
-        )
+        widest_linear = 10 if comparison else 1000
+        panels["learning rate"] = 1.0, lambda axes: _by_step(axes, runs, tags.RATE, widest_linear)
 
     heights = [height for height, _ in panels.values()]
     result = figures.new_figure(

@@ -36,11 +36,8 @@ def with_head(evidence: Evidence, output: ModelOutput, head: Head, new_loss: boo
 
 def _loss(fix: Fix, output: ModelOutput, head: Head, from_logits: bool) -> Any:
     given = fix.of_output(output, "loss")
-    if (
-        output.function
-        and isinstance(given, keras.Loss)
-        and has_loss(output, head.loss, not from_logits)
-    ):
+    is_built_in = output.function and isinstance(given, keras.Loss)
+    if is_built_in and has_loss(output, head.loss, not from_logits):
         return as_code(given, from_logits=from_logits)  # With its label smoothing, say.
     name = head.loss.title().replace("_", "")
     return Code(f"keras.losses.{name}(from_logits=True)") if from_logits else head.loss
@@ -119,5 +116,4 @@ def _resized(fix: Fix, node: Node, units: int, activation: str | None) -> str:
 def _extended(fix: Fix, node: Node, units: int, activation: str | None) -> str:
     """A recurrent or a normalizing layer is no head, and gets one after it."""
     head = fix.named(f"keras.layers.Dense({units}, activation={as_code(activation)})", "head")
-    layer = node.operation
-    return f"keras.Sequential([{fix.place(layer).code}, {head}])"
+    return f"keras.Sequential([{fix.place(node.operation).code}, {head}])"

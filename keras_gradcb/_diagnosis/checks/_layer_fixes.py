@@ -42,14 +42,8 @@ def level_weights(fix: Fix, nodes: Iterable[Node], rectified: bool) -> Fix:
     nodes = [node for node in nodes if node.weights]
     off = [inner_layer(node) for node in nodes if not _is_level(node, rectified)]
     fix.initialize(off, "HeNormal" if rectified else "LecunNormal")
-    biased = [
-        node.operation
-        for node in nodes
-        if not isinstance(
-            getattr(node.operation, "bias_initializer", None), keras.initializers.Zeros
-        )
-        and node.kernel_spread()
-    ]
+    layers, zeros = (n.operation for n in nodes if n.kernel_spread()), keras.initializers.Zeros
+    biased = [x for x in layers if not isinstance(getattr(x, "bias_initializer", None), zeros)]
     return fix.initialize(biased, "Zeros", "bias")
 
 

@@ -85,13 +85,9 @@ def for_inputs(evidence: Evidence, scaler: Node | None) -> Iterator[Fix]:
         return
     write = _keeping_zeros if masks else _standardizer
     layers = {index: write(array) for index, array in inputs.items()}
-    if (
-        scaler
-        and scaler.input
-        and scaler.output
-        and scaler.output.rms < SMALL_SPREAD * scaler.input.rms
-    ):
-        undone = significant(scaler.input.rms / scaler.output.rms, 3)
+    before, after = (scaler.input, scaler.output) if scaler else (None, None)
+    if before and after and after.rms < SMALL_SPREAD * before.rms:
+        undone = significant(before.rms / after.rms, 3)
         layers = {0: _layer("Rescaling", scale=undone)}
     if not (layers := {index: layer for index, layer in layers.items() if layer}):
         return
@@ -100,9 +96,8 @@ def for_inputs(evidence: Evidence, scaler: Node | None) -> Iterator[Fix]:
     if is_array and "Normalization" in layers[0] and inputs[0].shape[-1] > _MOST_COLUMNS:
         spreads = inputs[0].reshape(-1, inputs[0].shape[-1]).std(axis=0)
         if (spreads > 0).all():
-            yield fix.before_inputs(
-                {0: _layer("Normalization")}, 'first_layer.adapt(np.asarray(x, "float32"))'
-            )
+            adapt = 'first_layer.adapt(np.asarray(x, "float32"))'
+            yield fix.before_inputs({0: _layer("Normalization")}, adapt)
             return
     yield fix.before_inputs(layers)
 
@@ -123,18 +118,13 @@ def _standardizer(array: np.ndarray) -> str:
     means, spreads = np.nanmean(columns, axis=0), np.nanstd(columns, axis=0)
     if not (varying := spreads[spreads > 0]).size:
         return ""
-    is_large, is_small = (
-        np.hypot(means, spreads).max() > LARGE_RMS,
-        np.median(varying) < SMALL_SPREAD,
-    )
+    is_large = np.hypot(means, spreads).max() > LARGE_RMS
+    is_small = np.median(varying) < SMALL_SPREAD
     if not (is_large or is_small):
         return ""
     low, high = np.nanmin(columns), np.nanmax(columns)
-    if (
-        low >= 0
-        and 128 < high <= 255
-        and (array.ndim > 3 or (columns.max(axis=0) == high).mean() > 0.2)
-    ):
+    are_bytes = low >= 0 and 128 < high <= 255
+    if are_bytes and (array.ndim > 3 or (columns.max(axis=0) == high).mean() > 0.2):
         return _layer("Rescaling", scale=Code("1 / 255"))
     mean, spread = np.nanmean(columns), np.nanstd(columns)
     if array.ndim > 3 or spread < ALIKE * np.quantile(varying, 0.25):
@@ -151,9 +141,7 @@ def for_pretrained_inputs(evidence: Evidence, spread: float | None) -> Iterator[
         return
     ((index, pixels),), wanted = inputs.items(), 1 / spread if spread else 255.0
     misses = {code: abs(math.log(_value(code) / wanted)) for code in _PIXELS}
-    near = [
-        code for code in sorted(misses, key=lambda c: misses[c]) if misses[code] < math.log(_NEAR)
-    ]
+    near = sorted((c for c in misses if misses[c] < math.log(_NEAR)), key=misses.__getitem__)
     scale = _value(near[0]) if near else significant(wanted, 2)
     options: list[tuple[Any, float]] = [(Code(code), _PIXELS[code]) for code in near[:2]]
     options.append((Code(near[0]) if near else scale, significant(-scale * pixels.mean(), 2)))
@@ -181,19 +169,15 @@ def in_the_targets_units(
 ) -> Fix:
     """The loss stays in the user's units too, so its gradient is far from the usual size."""
     if output.function not in (*LOGARITHMIC, RELATIVE) and output.form.family != "overlap":
-        loss = (
-            output.call.loss
-            if output.form.family == "distance"
-            else keras.losses.MeanSquaredError()
-        )
+        is_distance = output.form.family == "distance"
+        loss = output.call.loss if is_distance else keras.losses.MeanSquaredError()
         mean = np.broadcast_to(output.targets.mean(axis=0), output.y_pred.shape)
         of_constant = CustomLoss(loss, mean.shape)(output.y_true, mean)
         # Adam and its kin divide that size out, between their epsilon and an overflow.
         is_divided_out = 1 < of_constant < _LARGEST_LOSS and not evidence.updates.is_sgd
         is_scaled = hasattr(evidence.model.optimizer, "inner_optimizer")
-        if of_constant > 0 and (
-            not is_divided_out or is_scaled or evidence.step.has_several_losses
-        ):
+        size_matters = not is_divided_out or is_scaled or evidence.step.has_several_losses
+        if of_constant > 0 and size_matters:
             fix.run("# The weight changes the size of `loss` and `val_loss`, and of no metric.")
             fix.compile_output(output, loss_weights=significant(1 / of_constant, 1))
     return fix.after_output(output, _layer("Rescaling", scale=scale, offset=offset))

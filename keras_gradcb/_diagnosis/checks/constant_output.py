@@ -107,18 +107,11 @@ def _takes_class_weight(evidence: Evidence, answers: Answers) -> bool:
 
 def fixes(evidence: Evidence, finding: Finding) -> Iterator[Fix]:
     for result in evidence.results:
-        answers = result.training
-        if (
-            not answers
-            or answers.task == "values"
-            or not _lacks_weights(evidence, result.output, answers)
-        ):
+        output, answers = result.output, result.training
+        if not answers or answers.task == "values" or not _lacks_weights(evidence, output, answers):
             continue
         weights = _class_weights(answers)
-        fix, output = (
-            Fix(evidence, "Weigh the classes by their rarity", saves_time=True),
-            result.output,
-        )
+        fix = Fix(evidence, "Weigh the classes by their rarity", saves_time=True)
         if max(weights.values()) <= 1 / RARE:
             continue
         if _takes_class_weight(evidence, answers):

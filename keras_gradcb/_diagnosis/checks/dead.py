@@ -23,9 +23,8 @@ UNDERFLOWING = 1e-20
 def check(evidence: Evidence) -> Iterator[Finding]:
     graph = evidence.graph
     # A layer that is alive in another call learns there.
-    alive = {
-        id(n.operation) for n in graph.nodes if (n.record.dead or 0) <= _blocked.MOSTLY_BLOCKED
-    }
+    limit = _blocked.MOSTLY_BLOCKED
+    alive = {id(node.operation) for node in graph.nodes if (node.record.dead or 0) <= limit}
     suspects = [node for node in graph.nodes if id(node.operation) not in alive]
     for node in suspects:
         if any(0 < other.rms < UNDERFLOWING for other in node.ancestors()):

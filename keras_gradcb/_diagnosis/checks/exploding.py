@@ -190,9 +190,7 @@ def fixes(evidence: Evidence, finding: Finding) -> Iterator[Fix]:
     nodes = _layer_fixes.changeable(evidence)
     if recurrent := [node for node in nodes if isinstance(node.operation, keras.layers.RNN)]:
         fix = Fix(evidence, "Bound the state of the recurrent layers")
-        cells = [
-            cell for cell in map(_layer_fixes.inner_layer, recurrent) if not _starts_level(cell)
-        ]
+        cells = [x for x in map(_layer_fixes.inner_layer, recurrent) if not _starts_level(x)]
         fix.initialize(cells, "Orthogonal", "recurrent_kernel")
         yield _layer_fixes.set_activations(fix, dict.fromkeys(recurrent, "tanh"))
     yield (weights := _layer_fixes.new_weights(evidence))

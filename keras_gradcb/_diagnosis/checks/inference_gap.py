@@ -130,10 +130,8 @@ def _cause(
         return slowest.path, "", "Try a lower `momentum` in batch normalization, or larger batches."
     momentum, renewed = slowest.operation.momentum, all_renewed[index]
     halfway = (training.gain + max(inference.gain, 0)) / 2
-    if (
-        renewed.gain < halfway
-        and not renewed.error < (training.error + min(inference.error, 1)) / 2
-    ):
+    halfway_error = (training.error + min(inference.error, 1)) / 2
+    if renewed.gain < halfway and not renewed.error < halfway_error:
         cause = f" New statistics for batch normalization give {renewed.score}, so it relies on"
         fix = (
             "Use shuffled batches of 32 rows or more, and put no dropout ahead of it. Or use "
@@ -160,10 +158,8 @@ def _quick_momentum(evidence: Evidence) -> float:
 
 
 def fixes(evidence: Evidence, finding: Finding) -> Iterator[Fix]:
-    norms, wanted = (
-        [node.operation for node in _training_norms(evidence)],
-        _quick_momentum(evidence),
-    )
+    norms = [node.operation for node in _training_norms(evidence)]
+    wanted = _quick_momentum(evidence)
     if evidence.is_trained:
         fix = Fix(evidence, "Let the statistics of batch normalization catch up sooner")
         yield fix.set([layer for layer in norms if layer.momentum > wanted], momentum=wanted)

@@ -98,25 +98,16 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 def in_compute_loss(evidence: Evidence) -> Iterator[Finding]:
     """A loss that is written out in `compute_loss` is known only by its value."""
-    batch, is_own = (
-        evidence.sample.batch,
-        type(evidence.model).compute_loss is not keras.Model.compute_loss,
-    )
+    is_own = type(evidence.model).compute_loss is not keras.Model.compute_loss
     if evidence.outputs or not is_own or evidence.origin:
         return
     last = evidence.graph.nodes[-1].output if evidence.graph.nodes else None
     if not (last and last.changes.max() > SLACK * last.rms):  # A constant fits any order alike.
         return
-    if (
-        not isinstance(evidence.y, np.ndarray)
-        or not evidence.step.norms
-        or evidence.y.dtype.kind != "f"
-    ):
+    batch, y = evidence.sample.batch, evidence.y
+    if not isinstance(y, np.ndarray) or not evidence.step.norms or y.dtype.kind != "f":
         return
-    if (
-        not np.ptp(evidence.y, axis=0).any()
-        or (shuffled := with_shuffled_targets(batch, 0)) is None
-    ):
+    if not np.ptp(y, axis=0).any() or (shuffled := with_shuffled_targets(batch, 0)) is None:
         return
     halved = type(batch)([batch[0], batch[1] / 2, *batch[2:]])
     own, reordered, other = (
@@ -159,18 +150,16 @@ def _constant(evidence: Evidence, output: ModelOutput) -> Mismatch | None:
         return Mismatch("problem", f"{why} is {bounds.low:g} whatever the input.")
     if output.units == 1 and family in ("categorical", "sparse", "direction"):
         if output.custom_loss or output.function == "kl_divergence":
-            return Mismatch(
-                "problem", f"'{name}' only ever raises this output, which has one unit."
-            )
+            message = f"'{name}' only ever raises this output, which has one unit."
+            return Mismatch("problem", message)
         message = f"'{name}' compares the units of a row with each other, and this output has only"
         return Mismatch("problem", f"{message} one, so training cannot change the loss.")
     # A distance between two inputs may rightly be small where the target is 1.
     is_sure = family != "overlap" or bounds and bounds.is_zero_to_one
     if family and output.form.rewards_errors and is_sure and not evidence.step.has_several_losses:
         fix = "Training lowers the loss: return its negative, or 1 less a score."
-        return Mismatch(
-            "problem", f"'{name}' falls as the outputs move away from the targets.", fix
-        )
+        message = f"'{name}' falls as the outputs move away from the targets."
+        return Mismatch("problem", message, fix)
     return None
 
 
@@ -337,9 +326,8 @@ def _probabilities(evidence: Evidence, output: ModelOutput) -> Mismatch | None:
     if bounds and (bounds.high < 1 - NEVER_SURE or bounds.low > NEVER_SURE):
         twice = "It is a softmax of what is already squashed" if bounds.sums_to_one else wants
         message = f"{twice}, and with the activations before it, it can give {_span(bounds)}."
-        return Mismatch(
-            "warning", f"{message} The model can never be sure, and the loss stays high."
-        )
+        message += " The model can never be sure, and the loss stays high."
+        return Mismatch("warning", message)
     return None
 
 

@@ -35,9 +35,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 message += f" On training rows it gets {result.training.score}."
             severity = "problem" if evidence.steps >= MANY_STEPS else "warning"
             layer = answers.output if len(evidence.outputs) > 1 else None
-            yield Finding(
-                "no_progress", severity, layer, message, _results.next_step(evidence, answers)
-            )
+            fix = _results.next_step(evidence, answers)
+            yield Finding("no_progress", severity, layer, message, fix)
 
 
 @_results.if_unexplained
@@ -56,6 +55,5 @@ def in_trial(evidence: Evidence) -> Iterator[Finding]:
         )
         answers = next((result.judged for result in evidence.results if result.judged), None)
         fix = f"{_results.next_step(evidence, answers)} " if answers else ""
-        yield Finding(
-            "no_progress", "warning", None, message, f"{fix}A hard task may need more steps."
-        )
+        fix += "A hard task may need more steps."
+        yield Finding("no_progress", "warning", None, message, fix)

@@ -50,24 +50,16 @@ def stale_compile(evidence: Evidence) -> Iterator[Finding]:
         "It is trainable, but the optimizer was built while it was frozen. So `fit` leaves it as "
         "it is, or raises an error."
     )
-    yield from _finding(
-        [n for n in nodes if unknown & n.weights.keys()], "problem", message, _COMPILE
-    )
-    flags = zip(
-        internals.layers(model), backend_module("dry_run").compiled_flags(model), strict=False
-    )
-    trained = {
-        id(layer)
-        for layer, (_, *own) in flags
-        if any(
-            f and not v.trainable
-            for f, v in zip(own, internals.declared_variables(layer), strict=False)
-        )
-    }
+    unfrozen = [node for node in nodes if unknown & node.weights.keys()]
+    yield from _finding(unfrozen, "problem", message, _COMPILE)
+    flags, trained = backend_module("dry_run").compiled_flags(model), set()
+    for layer, (_, *own) in zip(internals.layers(model), flags, strict=False):
+        pairs = zip(own, internals.declared_variables(layer), strict=False)
+        if any(was_trainable and not variable.trainable for was_trainable, variable in pairs):
+            trained.add(id(layer))
     message = "It is frozen, but the step was compiled while it was not, so `fit` still trains it."
-    yield from _finding(
-        [n for n in nodes if id(n.operation) in trained], "warning", message, _COMPILE
-    )
+    frozen = [node for node in nodes if id(node.operation) in trained]
+    yield from _finding(frozen, "warning", message, _COMPILE)
 
 
 def _as_the_cause(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:

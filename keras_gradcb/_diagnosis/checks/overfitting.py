@@ -51,11 +51,8 @@ def _one_batch(evidence: Evidence) -> tuple[str, str] | None:
         return None
     features = np.hstack(rows.features)
     batches, size = len(features) // rows.batch_size, rows.batch_size
-    if (
-        batches < _FEWEST_REPEATS
-        or size > WHOLE_DATA
-        or (features[size:] != features[:-size]).any()
-    ):
+    is_small_part = batches >= _FEWEST_REPEATS and size <= WHOLE_DATA
+    if not is_small_part or (features[size:] != features[:-size]).any():
         return None
     message = f"All {batches} batches that were read hold the same {size} rows, which it memorized."
     return message, "Look for a position that is reset, or rows that are drawn, outside the loop."

@@ -33,18 +33,15 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         return
     size = max(rows.batch_size, _SMALLEST_BATCH)
     for labels in evidence.labels:
-        is_class, classes = (
-            labels.task != "values" and labels.training.shape[1] == 1,
-            labels.training[:, 0],
-        )
+        is_class = labels.task != "values" and labels.training.shape[1] == 1
+        classes = labels.training[:, 0]
         if is_class and (message := _order(classes, size, rows.is_representative)):
             is_harmed = evidence.is_trained and any(s.gain < HARMED for s in evidence.scores)
             recurs = np.count_nonzero(np.diff(classes)) > RECURRING * len(np.unique(classes))
             is_series = recurs and any(array.ndim == 3 for array in rows.inputs)
             severity = "note" if is_series or has_mastered(evidence) else "warning"
-            yield Finding(
-                "row_order", "problem" if is_harmed else severity, None, message, _fix(evidence)
-            )
+            severity = "problem" if is_harmed else severity
+            yield Finding("row_order", severity, None, message, _fix(evidence))
             return
 
 

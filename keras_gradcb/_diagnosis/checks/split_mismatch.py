@@ -74,9 +74,8 @@ def _classes(evidence: Evidence, labels: Labels) -> Finding | None:
     sides = ("validation", "training", own, ABSENT), ("training", "validation", other, LEFT_OUT)
     for name, lacking, rows, limit in sides:
         absent = sets[name][~np.isin(sets[name], sets[lacking])]
-        if (share := len(absent) / len(sets[name])) > limit + 3 * _absent_by_chance(
-            sets[lacking], rows
-        ):
+        share = len(absent) / len(sets[name])
+        if share > limit + 3 * _absent_by_chance(sets[lacking], rows):
             classes = first_few([f"{label:g}" for label in np.unique(absent)], 5)
             message = (
                 f"{share:.0%} of the {name} rows have a class ({classes}) that none of "

@@ -237,10 +237,8 @@ def _large(evidence: Evidence, node: Node, inputs: TensorStats, saturates: bool)
     scaler, layer = _scaler(evidence.graph, node), None
     for other in evidence.graph.before(node):
         if isinstance(other.operation, keras.layers.Normalization):
-            layer, fix = (
-                other.path,
-                f"Call `adapt(np.asarray(x))` on '{other.path}', and compile again.",
-            )
+            layer = other.path
+            fix = f"Call `adapt(np.asarray(x))` on '{layer}', and compile again."
         elif isinstance(other.operation, keras.layers.Rescaling) or other is scaler:
             layer, fix = other.path, f"Set the scale of '{other.path}' so that it gives about 1."
     return Finding("unscaled", "warning", layer, message, fix)
@@ -317,10 +315,8 @@ def _harm_of_targets(evidence: Evidence, output: ModelOutput) -> str | None:
         return None
     if exploding.step_exceeds_weights(evidence) and exploding.stable_rate(evidence) is None:
         return ", so the first step of SGD is longer than the weights themselves."
-    if (
-        evidence.step.has_several_losses
-        or (steps := _steps_to_reach(evidence, last, size)) <= MANY_STEPS
-    ):
+    steps = 0 if evidence.step.has_several_losses else _steps_to_reach(evidence, last, size)
+    if steps <= MANY_STEPS:
         return None
     return (
         f". What feeds it lies between -1 and 1, so at this learning rate its weights need about "

@@ -132,9 +132,8 @@ def _zero_weights(evidence: Evidence, cut: _cuts.Cut, blocker: Node) -> Finding:
         f"Layers that start at zero hold each other there. Give the {zeros[0].name} and those "
         'before it a random start, such as kernel_initializer="glorot_uniform".'
     )
-    return Finding(
-        "vanishing", "problem" if cut.is_total else "warning", blocker.path, message, fix
-    )
+    severity = "problem" if cut.is_total else "warning"
+    return Finding("vanishing", severity, blocker.path, message, fix)
 
 
 def across_padding(evidence: Evidence) -> Iterator[Finding]:

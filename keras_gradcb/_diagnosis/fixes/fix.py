@@ -87,9 +87,8 @@ class Fix(SettingsFix):
         self.by_hand += [code for place, code in places.items() if not place.is_in_graph]
         pairs = ", ".join(f"{place.code}: {code}" for place, code in places.items())
         is_nested = any(len(place.owners) > 1 for place in places)
-        return self.run(f"new_layers = {{{pairs}}}")._clone(
-            "new_layers.get(layer, layer)", is_nested
-        )
+        self.run(f"new_layers = {{{pairs}}}")
+        return self._clone("new_layers.get(layer, layer)", is_nested)
 
     def configure(self, layer: Any, **changes: Any) -> Self:
         """Makes a layer again with other arguments, and with the weights that it has."""
@@ -110,9 +109,8 @@ class Fix(SettingsFix):
             self.compile(optimizer=Code(f"keras.optimizers.LossScaleOptimizer({inner})"))
         layers = (place.layer for place in self._places.values())
         adapted = [layer for layer in layers if type(layer) is keras.layers.Normalization]
-        return self.run("model.set_weights(own_weights)").for_each(
-            adapted, "layer.finalize_state()"
-        )
+        self.run("model.set_weights(own_weights)")
+        return self.for_each(adapted, "layer.finalize_state()")
 
     def _clone(self, expression: str, is_recursive: bool) -> Self:
         """Builds the model again from what the expression makes of each `layer`."""
@@ -155,19 +153,16 @@ class Fix(SettingsFix):
         self.run(f"last_layer = {source.with_name(layer, name)}")
         if not keras.tree.is_nested(self._model.output):
             return self._rebuild("model.input, last_layer(model.output)")
-        self.run(
-            "new_outputs = list(model.outputs)",
-            f"new_outputs[{index}] = last_layer(new_outputs[{index}])",
-        )
+        self.run("new_outputs = list(model.outputs)")
+        self.run(f"new_outputs[{index}] = last_layer(new_outputs[{index}])")
         return self._rebuild("model.input, keras.tree.pack_sequence_as(model.output, new_outputs)")
 
     def _input(self) -> str:
         shape, dtype = self._model.inputs[0].shape, self._model.inputs[0].dtype
         arguments = {"batch_shape": shape} if shape[0] else {"shape": shape[1:]}
         name = self._model.inputs[0].name
-        arguments |= (
-            {} if re.fullmatch(r"(keras_tensor|input_layer)(_\d+)?", name) else {"name": name}
-        )
+        if not re.fullmatch(r"(keras_tensor|input_layer)(_\d+)?", name):
+            arguments["name"] = name
         arguments |= {} if dtype == "float32" else {"dtype": dtype}
         return f"keras.Input({as_arguments(arguments)})"
 

@@ -60,11 +60,8 @@ class SettingsFix:
         usual["jit_compile"] = copying.usual_jit_compile(self._model)
         given = {k: v for k, v in self._given.items() if v is not None and v != usual.get(k)}
         kept = []
-        if (
-            "optimizer" not in self._compiled
-            and self._first_rate
-            and optimizers.is_plain(given["optimizer"])
-        ):
+        needs_first_rate = self._first_rate and "optimizer" not in self._compiled
+        if needs_first_rate and optimizers.is_plain(given["optimizer"]):
             self.optimizer()
         for name in ["optimizer", "loss"]:
             if name in given and name not in self._compiled and self._has_own_parts(given[name]):
@@ -156,9 +153,8 @@ class SettingsFix:
         if not optimizers.is_plain(inner):
             raise NotWritable
         code = as_code(inner, self.names, **self._first_rate | changes)
-        return self.compile(
-            optimizer=code if inner is outer else as_code(outer, inner_optimizer=code)
-        )
+        code = code if inner is outer else as_code(outer, inner_optimizer=code)
+        return self.compile(optimizer=code)
 
     def fit(self, name: str, value: Any) -> Self:
         """Changes an argument of `fit`."""

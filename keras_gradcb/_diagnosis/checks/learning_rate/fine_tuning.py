@@ -67,9 +67,7 @@ def pretrained_step(evidence: Evidence) -> tuple[float, float]:
     nodes = [n for n in evidence.pretrained if not isinstance(n.operation, keras.layers.Embedding)]
     # LoRA's kernels are new, and are meant for a higher rate.
     kernels = [w for n in nodes for w in n.weights.values() if "lora" not in w.name]
-    layers = (
-        each for each in internals.layers(evidence.model) if id(each) in evidence.pretrained_layers
-    )
+    layers = (x for x in internals.layers(evidence.model) if id(x) in evidence.pretrained_layers)
     is_large = sum(math.prod(w.shape) for w in kernels) > LARGE_TRANSFORMER
     is_transformer = is_large and any("Attention" in type(each).__name__ for each in layers)
     sizes = list(filter(None, (evidence.kernel_sizes.get(id(w)) for w in kernels)))
@@ -78,10 +76,6 @@ def pretrained_step(evidence: Evidence) -> tuple[float, float]:
         step = relative_step(evidence, set(map(id, kernels)))
     elif sizes and evidence.updates.optimizer is not None:
         # Not from the present gradient, which in a collapsed model is below Adam's epsilon.
-        step = (
-            evidence.updates.size(
-                size := statistics.median(sizes), PLAIN_RMS, rate=peak_rate(evidence)
-            )
-            / size
-        )
+        size = statistics.median(sizes)
+        step = evidence.updates.size(size, PLAIN_RMS, rate=peak_rate(evidence)) / size
     return step or 0.0, SAFE_FOR_TRANSFORMER if is_transformer else SAFE_FOR_PRETRAINED

@@ -61,10 +61,8 @@ def _had_converged(evidence: Evidence, rates: np.ndarray) -> bool:
 
 def longer_schedule(evidence: Evidence) -> Iterator[Fix]:
     optimizer, steps = evidence.updates.optimizer, evidence.fit.steps if evidence.fit else 0
-    source, peak = (
-        optimizers.rate_source(optimizer),
-        significant(max(rates_over_the_fit(evidence)), 2),
-    )
+    source = optimizers.rate_source(optimizer)
+    peak = significant(max(rates_over_the_fit(evidence)), 2)
     if steps and hasattr(source, "decay_steps"):
         fix = Fix(evidence, "Let the rate decay over the whole fit")
         yield fix.optimizer(learning_rate=as_code(source, fix.names, decay_steps=steps))
@@ -73,8 +71,5 @@ def longer_schedule(evidence: Evidence) -> Iterator[Fix]:
         scheduler = keras.callbacks.LearningRateScheduler
         has_scheduler = evidence.fit and evidence.fit.callback(scheduler)
         fix.callbacks(scheduler if has_scheduler else keras.callbacks.ReduceLROnPlateau)
-    yield (
-        fix
-        if peak == significant(evidence.learning_rate, 2) and fix.code
-        else fix.optimizer(learning_rate=peak)
-    )
+    is_at_peak = peak == significant(evidence.learning_rate, 2)
+    yield fix if is_at_peak and fix.code else fix.optimizer(learning_rate=peak)

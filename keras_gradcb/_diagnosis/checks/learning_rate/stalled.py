@@ -54,14 +54,10 @@ def stalled_fit(evidence: Evidence) -> Iterator[Finding]:
 @as_too_low
 def too_slow(evidence: Evidence) -> Iterator[Finding]:
     """A bad result, from weights that have hardly moved."""
-    if (
-        evidence.has_learned
-        or evidence.updates.warms_up
-        or not evidence.learning_rate
-        or evidence.trial
-    ):
+    rate = evidence.learning_rate
+    if evidence.has_learned or evidence.updates.warms_up or not rate or evidence.trial:
         return
-    if peak_rate(evidence) > 2 * evidence.learning_rate:  # The fit did not run at this rate.
+    if peak_rate(evidence) > 2 * rate:  # The fit did not run at this rate.
         return
     linear = _results.lags_linear_model(evidence)
     has_failed = evidence.steps >= _results.FEWEST_STEPS and _results.has_failed(evidence)
@@ -75,7 +71,7 @@ def too_slow(evidence: Evidence) -> Iterator[Finding]:
         result = "no better than a constant"
         result = f"far behind a linear one, which gets {linear.score}" if linear else result
         message = (
-            f"The rate, {evidence.learning_rate:.2g}, is too low for a fit of {evidence.steps:,} "
+            f"The rate, {rate:.2g}, is too low for a fit of {evidence.steps:,} "
             f"steps, in which the kernels change by about {moved:.1e} of their size. The model is "
             f"{result}."
         )
