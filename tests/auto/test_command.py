@@ -79,6 +79,19 @@ def test_a_script_behaves_as_under_python(script, tmp_path):
 
 
 @on_one_backend
+def test_a_wholly_frozen_model_is_left_alone_with_one_notice(tmp_path):
+    script = PROGRAM + (
+        "model.name, model.trainable = 'frozen', False\n"
+        "model.compile('sgd', 'binary_crossentropy')\n"
+        "print([list(model.fit(x, y, verbose=0).history) for _ in range(2)])"
+    )
+    result = run(tmp_path, script, "sigmoid", options=[])
+    assert (result.returncode, result.stdout) == (0, "[['loss'], ['loss']]\n")
+    notice = "gradcb does not watch 'frozen', as it has no trainable weights."
+    assert result.stderr.count(notice) == 1 and "called no `fit`" not in result.stderr
+
+
+@on_one_backend
 def test_ctrl_c_in_a_fit_leaves_a_report(tmp_path):
     script = PROGRAM + (
         "import signal\n"

@@ -6,8 +6,9 @@ import re
 import keras
 import numpy as np
 import pytest
+from custom_steps import TwoPlayers
 from helpers import data, dense_model, fit, on_one_backend
-from recovery_helpers import ScaleWeights
+from recovery_helpers import Preempt, Preempted, ScaleWeights
 
 import keras_gradcb as gradcb
 from keras_gradcb.__main__ import main
@@ -126,6 +127,24 @@ def test_runs_of_different_tasks_are_not_ranked(tmp_path, capsys):
         board, diagnosis = gradcb.GradientTensorBoard(tmp_path), gradcb.GradientDiagnosis(verbose=0)
         fit(model, x, np.float32(targets), board, diagnosis)
     assert printed(capsys, str(tmp_path)).startswith("The runs have no measure in common")
+
+
+def test_a_run_without_a_loss_is_not_ranked(tmp_path, capsys):
+    x, y = data()
+    fit(dense_model(), x, y, gradcb.GradientTensorBoard(tmp_path / "plain"))
+    players = dense_model(cls=TwoPlayers)
+    fit(players, x, np.hstack([y, y]), gradcb.GradientTensorBoard(tmp_path / "players"))
+    text = printed(capsys, str(tmp_path / "plain"), str(tmp_path / "players"))
+    assert text.startswith("The runs have no measure in common") and "did better" not in text
+
+
+def test_a_log_that_ends_in_mid_fit_says_so(tmp_path, capsys):
+    fit(dense_model(), *data(), gradcb.GradientTensorBoard(tmp_path / "whole"), epochs=3)
+    with pytest.raises(Preempted):
+        board = gradcb.GradientTensorBoard(tmp_path / "cut")
+        fit(dense_model(), *data(), board, Preempt(10), epochs=3)
+    assert "The log ends in mid-fit" in printed(capsys, str(tmp_path / "cut"))
+    assert "mid-fit" not in printed(capsys, str(tmp_path / "whole"))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -48,6 +48,16 @@ def test_a_typical_rate_and_a_warm_up_are_left_alone(rate):
     assert diagnosis.findings == () and "at the model's own rate" in diagnosis.scope
 
 
+@on_one_backend
+@pytest.mark.parametrize(("rate", "advice"), [(1e-7, "Raise it."), (2e-5, "Raise it, or train")])
+def test_a_rate_that_is_too_low_gets_no_fix_that_lowers_it(rate, advice, tmp_path):
+    callbacks = gradcb.GradientTensorBoard(tmp_path), gradcb.GradientDiagnosis(verbose=0)
+    train(classifier(optimizers.Adam(rate)), X, IDS, 8, *callbacks)
+    text = " ".join(str(gradcb.read_log(tmp_path)).split())
+    assert "1. Warning: learning_rate" in text and advice in text
+    assert "Lower the" not in text and "model.compile" not in text
+
+
 class Unclonable(layers.Dense):
     def get_config(self):
         raise NotImplementedError

@@ -3,8 +3,9 @@
 import keras
 import numpy as np
 import pytest
+from custom_steps import Applies, TwoPlayers
 from diagnosis_helpers import BINARY, IDS, ONE_HOT, SPARSE, TAGS, VALUES, X, build, mlp, quick
-from helpers import on_one_backend
+from helpers import data, dense_model, fit, on_one_backend
 from keras import layers
 from sklearn import metrics
 
@@ -92,3 +93,20 @@ def test_it_says_what_was_not_checked():
     text = " ".join(str(gradcb.diagnose(model, X, VALUES)).split())
     assert "The result was not checked" in text and "Validation data was not given" in text
     assert "No fault found" not in text
+
+
+@on_one_backend
+@pytest.mark.parametrize(("step", "is_scored"), [(Applies, True), (TwoPlayers, False)])
+def test_a_step_with_several_optimizers_gets_no_scores(step, is_scored):
+    class WithKerasLoss(step):
+        def error(self, x, y):
+            return keras.losses.MeanSquaredError()(y, self(x))
+
+        def step(self, x, y):
+            return super().step(x, keras.ops.tile(y, (1, 2)) if step is TwoPlayers else y)
+
+    model, (x, y) = dense_model(cls=WithKerasLoss), data(8)
+    fit(model, x, y)
+    diagnosis = gradcb.diagnose(model, x, y)
+    assert bool(diagnosis.scores) == is_scored
+    assert ("no output could be scored" in diagnosis.scope) != is_scored
