@@ -8,7 +8,8 @@ This file names no kind of finding. What depends on a kind is declared in that k
 - `MAY_PASS` says that a finding after the start of a fit need not hold at its end.
 - `fixes(evidence, finding)` yields the changes that may fix a finding, the likeliest first.
 - `@only_if(condition)` skips a check for causes if the findings so far make it pointless.
-- `@placed_by(function)` lets a check for causes weigh its findings against those so far.
+- `@placed_by(function)` lets a check for causes weigh its findings against those so far. A
+  check may have both.
 """
 
 import dataclasses
@@ -42,6 +43,8 @@ class Ranking:
 
     def add(self, check: Check, evidence: Evidence) -> None:
         """Runs a check for causes. It is a generator, so it measures nothing until it is read."""
+        if not getattr(check, "condition", lambda _: True)(self):
+            return
         if place := getattr(check, "place", None):
             place(self, evidence, check(evidence))
         else:
@@ -50,10 +53,13 @@ class Ranking:
     def has_problem(self, kind: str) -> bool:
         return any(f.kind == kind and f.severity == "problem" for f in self.causes)
 
+    def has_cause(self, *kinds: str) -> bool:
+        """Whether a cause of one of these kinds is a problem or a warning."""
+        return any(cause.kind in kinds for cause in serious(self.causes))
+
     def has_problem_besides(self, *kinds: str) -> bool:
         """Whether there is a problem that is not of these kinds, and may not be their effect."""
-        is_explained = any(cause.kind in kinds for cause in serious(self.causes))
-        found = self.causes if is_explained else [*self.causes, *self.symptoms]
+        found = self.causes if self.has_cause(*kinds) else [*self.causes, *self.symptoms]
         return any(f.severity == "problem" and f.kind not in kinds for f in found)
 
     def compared_with(self, initial: "Ranking", has_learned: bool) -> "Ranking":
@@ -102,11 +108,11 @@ def placed_by(place: Placement) -> Callable[[Check], Check]:
 def only_if(condition: Callable[[Ranking], bool]) -> Callable[[Check], Check]:
     """Declares that a check for causes runs only if the findings so far meet a condition."""
 
-    def place(ranking: Ranking, evidence: Evidence, findings: Iterable[Finding]) -> None:
-        if condition(ranking):
-            ranking.causes += findings
+    def declare(check: Check) -> Check:
+        vars(check)["condition"] = condition
+        return check
 
-    return placed_by(place)
+    return declare
 
 
 def one_per_path(graph: LayerGraph, symptoms: Iterable[Finding]) -> list[Finding]:
@@ -137,6 +143,11 @@ def not_among(known: Iterable[Finding], findings: Iterable[Finding]) -> list[Fin
     """The findings that are new in their kind or their layer."""
     places = set(map(_identity, known))
     return [finding for finding in findings if _identity(finding) not in places]
+
+
+def is_from(check: Check, evidence: Evidence, finding: Finding) -> bool:
+    """Whether this check reports the finding. Ranking may have changed its severity and advice."""
+    return any(other.message == finding.message for other in check(evidence))
 
 
 def _identity(finding: Finding) -> tuple[str, str | None]:

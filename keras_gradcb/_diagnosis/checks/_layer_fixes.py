@@ -8,7 +8,7 @@ import keras
 
 from keras_gradcb._diagnosis.checks import _advice
 from keras_gradcb._diagnosis.evidence import Evidence, Node
-from keras_gradcb._diagnosis.fixes import Fix, as_code
+from keras_gradcb._diagnosis.fixes import Fix, as_code, is_from_keras
 
 _ACTIVATION_LAYERS = keras.layers.Softmax, keras.layers.ReLU, keras.layers.Lambda
 
@@ -42,20 +42,14 @@ def level_weights(fix: Fix, nodes: Iterable[Node], rectified: bool) -> Fix:
     nodes = [node for node in nodes if node.weights]
     off = [inner_layer(node) for node in nodes if not _is_level(node, rectified)]
     fix.initialize(off, "HeNormal" if rectified else "LecunNormal")
-    biased = [
-        node.operation
-        for node in nodes
-        if not isinstance(
-            getattr(node.operation, "bias_initializer", None), keras.initializers.Zeros
-        )
-        and node.kernel_spread()
-    ]
+    layers, zeros = (n.operation for n in nodes if n.kernel_spread()), keras.initializers.Zeros
+    biased = [x for x in layers if not isinstance(getattr(x, "bias_initializer", None), zeros)]
     return fix.initialize(biased, "Zeros", "bias")
 
 
 def _is_level(node: Node, rectified: bool) -> bool:
     if not (kernel := node.kernel_spread()):
-        return type(node.operation).__module__.startswith("keras.")
+        return is_from_keras(node.operation)
     gain = kernel[0] / math.sqrt((2 if rectified else 1) / kernel[1])
     return _advice.TOO_NARROW < gain < _advice.TOO_WIDE
 

@@ -78,8 +78,7 @@ def _missing_classes(
             fix = (
                 f"Weigh the classes by their rarity, {table}, in a `sample_weight` or in the loss."
             )
-        linear = _results.linear_model(evidence, answers)
-        if not (linear and linear.score and linear.score.beats_constant):
+        if not _results.beats_constant(_results.linear_model(evidence, answers)):
             fix += " First look at a few rows, to see that the targets belong to their inputs."
         fix += " If you only need probabilities, judge by AUC and choose your own threshold."
     return "problem" if is_one_answer else "warning", message, fix
@@ -108,18 +107,11 @@ def _takes_class_weight(evidence: Evidence, answers: Answers) -> bool:
 
 def fixes(evidence: Evidence, finding: Finding) -> Iterator[Fix]:
     for result in evidence.results:
-        answers = result.training
-        if (
-            not answers
-            or answers.task == "values"
-            or not _lacks_weights(evidence, result.output, answers)
-        ):
+        output, answers = result.output, result.training
+        if not answers or answers.task == "values" or not _lacks_weights(evidence, output, answers):
             continue
         weights = _class_weights(answers)
-        fix, output = (
-            Fix(evidence, "Weigh the classes by their rarity", saves_time=True),
-            result.output,
-        )
+        fix = Fix(evidence, "Weigh the classes by their rarity", saves_time=True)
         if max(weights.values()) <= 1 / RARE:
             continue
         if _takes_class_weight(evidence, answers):

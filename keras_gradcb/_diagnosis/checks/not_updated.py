@@ -25,7 +25,7 @@ from keras_gradcb._backend import backend_module
 from keras_gradcb._diagnosis.evidence import Evidence, Node
 from keras_gradcb._diagnosis.evidence.pretrained import has_statistics
 from keras_gradcb._diagnosis.fixes import Fix
-from keras_gradcb._diagnosis.ranking import Ranking, placed_by, serious
+from keras_gradcb._diagnosis.ranking import Ranking, is_from, placed_by, serious
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._keras import internals
 from keras_gradcb._utils.names import count
@@ -50,24 +50,16 @@ def stale_compile(evidence: Evidence) -> Iterator[Finding]:
         "It is trainable, but the optimizer was built while it was frozen. So `fit` leaves it as "
         "it is, or raises an error."
     )
-    yield from _finding(
-        [n for n in nodes if unknown & n.weights.keys()], "problem", message, _COMPILE
-    )
-    flags = zip(
-        internals.layers(model), backend_module("dry_run").compiled_flags(model), strict=False
-    )
-    trained = {
-        id(layer)
-        for layer, (_, *own) in flags
-        if any(
-            f and not v.trainable
-            for f, v in zip(own, internals.declared_variables(layer), strict=False)
-        )
-    }
+    unfrozen = [node for node in nodes if unknown & node.weights.keys()]
+    yield from _finding(unfrozen, "problem", message, _COMPILE)
+    flags, trained = backend_module("dry_run").compiled_flags(model), set()
+    for layer, (_, *own) in zip(internals.layers(model), flags, strict=False):
+        pairs = zip(own, internals.declared_variables(layer), strict=False)
+        if any(was_trainable and not variable.trainable for was_trainable, variable in pairs):
+            trained.add(id(layer))
     message = "It is frozen, but the step was compiled while it was not, so `fit` still trains it."
-    yield from _finding(
-        [n for n in nodes if id(n.operation) in trained], "warning", message, _COMPILE
-    )
+    frozen = [node for node in nodes if id(node.operation) in trained]
+    yield from _finding(frozen, "warning", message, _COMPILE)
 
 
 def _as_the_cause(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
@@ -133,7 +125,7 @@ def in_fit(evidence: Evidence) -> Iterator[Finding]:
 def fixes(evidence: Evidence, finding: Finding) -> Iterator[Fix]:
     if finding.advice == _COMPILE:
         yield Fix(evidence, "Compile again, with a new optimizer").optimizer()
-    elif any(other.message == finding.message for other in frozen_at_random(evidence)):
+    elif is_from(frozen_at_random, evidence, finding):
         layers = internals.layers(evidence.model)
         frozen = [x for x in layers if not x.trainable and id(x) not in evidence.pretrained_layers]
         inner = {id(part) for x in frozen for part in internals.layers(x, include_self=False)}

@@ -60,11 +60,8 @@ class SettingsFix:
         usual["jit_compile"] = copying.usual_jit_compile(self._model)
         given = {k: v for k, v in self._given.items() if v is not None and v != usual.get(k)}
         kept = []
-        if (
-            "optimizer" not in self._compiled
-            and self._first_rate
-            and optimizers.is_plain(given["optimizer"])
-        ):
+        needs_first_rate = self._first_rate and "optimizer" not in self._compiled
+        if needs_first_rate and optimizers.is_plain(given["optimizer"]):
             self.optimizer()
         for name in ["optimizer", "loss"]:
             if name in given and name not in self._compiled and self._has_own_parts(given[name]):
@@ -93,10 +90,6 @@ class SettingsFix:
         self._compiled = {**(self._compiled or {}), **changes}
         return self
 
-    def given(self, name: str) -> Any:
-        """An argument of `compile`, with the changes so far."""
-        return (self._given | (self._compiled or {}))[name]
-
     def compile_output(self, output: ModelOutput, **changes: Any) -> Self:
         """Changes the loss, its weight or the metrics of one output."""
         keys = self._output_keys()
@@ -114,7 +107,8 @@ class SettingsFix:
         return self.by_output(name)[self._index_of(output)]
 
     def by_output(self, name: str) -> list[Any]:
-        given, keys = self.given(name), self._output_keys()
+        """An argument of `compile` for each output, with the changes so far."""
+        given, keys = (self._given | (self._compiled or {}))[name], self._output_keys()
         if isinstance(given, Mapping):
             values = [given.get(key) for key in keys]
         elif isinstance(given, list | tuple) and (not name.endswith("metrics") or len(keys) > 1):
@@ -159,9 +153,8 @@ class SettingsFix:
         if not optimizers.is_plain(inner):
             raise NotWritable
         code = as_code(inner, self.names, **self._first_rate | changes)
-        return self.compile(
-            optimizer=code if inner is outer else as_code(outer, inner_optimizer=code)
-        )
+        code = code if inner is outer else as_code(outer, inner_optimizer=code)
+        return self.compile(optimizer=code)
 
     def fit(self, name: str, value: Any) -> Self:
         """Changes an argument of `fit`."""

@@ -1,7 +1,7 @@
 """What a fit shows of a rate that is too high."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,10 +14,9 @@ from keras_gradcb._diagnosis.checks.learning_rate.steps import (
     as_too_high,
     rate_finding,
     relative_step,
-    weigh,
 )
 from keras_gradcb._diagnosis.evidence import Evidence
-from keras_gradcb._diagnosis.ranking import Ranking, placed_by, serious
+from keras_gradcb._diagnosis.ranking import Ranking, only_if, serious
 from keras_gradcb._diagnosis.records import Finding
 
 LARGE_STEP, LARGE_STEP_FOR_SGD = 0.15, 0.03  # As shares of a kernel's size.
@@ -26,6 +25,11 @@ GROWN, UNLEARNED = 3, 0.95  # A kernel's growth, and an error that is no better 
 # A loss has diverged at these multiples of its lowest or its first value, unless it is still
 # below the last multiple of the first.
 ABOVE_BEST, ABOVE_FIRST, BELOW_FIRST = 10, 3, 0.8
+_REBUILD, _RESTART = "Build the model again.", "Start again from fresh weights."
+
+
+def _too_high(evidence: Evidence, message: str, restart: str) -> Finding:
+    return rate_finding("problem", message, f"{restart} {shorten_steps(evidence)} {TRY_RATES}")
 
 
 @as_too_high
@@ -36,22 +40,18 @@ def grown_kernels(evidence: Evidence) -> Iterator[Finding]:
         yield from _large_steps(evidence, must_have_grown=True)
 
 
-def _if_damaged(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
-    if serious(ranking.damage):
-        weigh(ranking, evidence, found, too_high=True)
-
-
-@placed_by(_if_damaged)
+@only_if(lambda ranking: bool(serious(ranking.damage)))
+@as_too_high
 def damaged_layers(evidence: Evidence) -> Iterator[Finding]:
     yield from _large_steps(evidence, must_have_grown=False)
 
 
-def _if_only_damaged(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
-    if not serious([*ranking.causes, *ranking.symptoms]):
-        _if_damaged(ranking, evidence, found)
+def _is_only_damaged(ranking: Ranking) -> bool:
+    return bool(serious(ranking.damage)) and not serious([*ranking.causes, *ranking.symptoms])
 
 
-@placed_by(_if_only_damaged)
+@only_if(_is_only_damaged)
+@as_too_high
 def damage_on_easy_data(evidence: Evidence) -> Iterator[Finding]:
     if evidence.updates.optimizer is None or not _results.has_failed(evidence):
         return
@@ -62,8 +62,7 @@ def damage_on_easy_data(evidence: Evidence) -> Iterator[Finding]:
             f"at the start, on data from which a linear model gets {linear.score}. That is the "
             "mark of steps that are too long."
         )
-        fix = f"Build the model again. {shorten_steps(evidence)} {TRY_RATES}"
-        yield rate_finding("problem", message, fix)
+        yield _too_high(evidence, message, _REBUILD)
 
 
 def _large_steps(evidence: Evidence, must_have_grown: bool) -> Iterator[Finding]:
@@ -83,8 +82,7 @@ def _large_steps(evidence: Evidence, must_have_grown: bool) -> Iterator[Finding]
             f"diverged: one step changes a fresh kernel by about {step:,.0%} of its size, and the "
             f"kernels {grown} by now."
         )
-        fix = f"Build the model again. {shorten_steps(evidence)} {TRY_RATES}"
-        yield rate_finding("problem", message, fix)
+        yield _too_high(evidence, message, _REBUILD)
 
 
 @as_too_high
@@ -102,16 +100,11 @@ def diverging_fit(evidence: Evidence) -> Iterator[Finding]:
             f"at a learning rate of {evidence.learning_rate:.2g}. Steps that raise the loss are "
             "too long: the rate is too high."
         )
-        fix = f"Start again from fresh weights. {shorten_steps(evidence)} {TRY_RATES}"
-        yield rate_finding("problem", message, fix)
+        yield _too_high(evidence, message, _RESTART)
 
 
-def _if_new(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
-    if not ranking.has_problem("learning_rate"):
-        weigh(ranking, evidence, found, too_high=True)
-
-
-@placed_by(_if_new)
+@only_if(lambda ranking: not ranking.has_problem("learning_rate"))
+@as_too_high
 def diverged_epochs(evidence: Evidence) -> Iterator[Finding]:
     losses = np.array(evidence.logs.get("loss", []))
     lowest = np.minimum.accumulate(losses)
@@ -122,5 +115,4 @@ def diverged_epochs(evidence: Evidence) -> Iterator[Finding]:
             f"{risen[0] + 1}, and the model is now no better than a constant. Steps that raise "
             "the loss are too long."
         )
-        fix = f"Start again from fresh weights. {shorten_steps(evidence)} {TRY_RATES}"
-        yield rate_finding("problem", message, fix)
+        yield _too_high(evidence, message, _RESTART)

@@ -1,7 +1,7 @@
 """What a fit shows of a rate that is too low."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,15 +13,15 @@ from keras_gradcb._diagnosis.checks.learning_rate.steps import (
     peak_rate,
     rate_finding,
     relative_step,
-    weigh,
 )
 from keras_gradcb._diagnosis.evidence import Evidence
-from keras_gradcb._diagnosis.ranking import Ranking, placed_by, serious
+from keras_gradcb._diagnosis.ranking import only_if, serious
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._stats.loss_curve import WINDOW, trend
 
 FLAT_LOSS, BARELY_MOVED = 0.01, 0.05  # The changes of the loss and of the kernels in a stalled fit.
 MOVED_LITTLE = 0.15  # The change of the kernels in a fit that lags behind a linear model.
+RAISE, RAISE_OR_WAIT = f"Raise it. {TRY_RATES}", f"Raise it, or train for longer. {TRY_RATES}"
 
 
 @as_too_low
@@ -47,25 +47,17 @@ def stalled_fit(evidence: Evidence) -> Iterator[Finding]:
             f"{latest.mean():.4g}, and the updates are tiny: no kernel has changed by more "
             f"than {moved:.1e} of its size. The rate, {rate:.2g}, is too low."
         )
-        yield rate_finding("warning", message, f"Raise it. {TRY_RATES}")
+        yield rate_finding("warning", message, RAISE)
 
 
-def _if_unexplained(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
-    if not serious([*ranking.causes, *ranking.symptoms, *ranking.damage]):
-        weigh(ranking, evidence, found, too_high=False)
-
-
-@placed_by(_if_unexplained)
+@only_if(lambda ranking: not serious([*ranking.causes, *ranking.symptoms, *ranking.damage]))
+@as_too_low
 def too_slow(evidence: Evidence) -> Iterator[Finding]:
     """A bad result, from weights that have hardly moved."""
-    if (
-        evidence.has_learned
-        or evidence.updates.warms_up
-        or not evidence.learning_rate
-        or evidence.trial
-    ):
+    rate = evidence.learning_rate
+    if evidence.has_learned or evidence.updates.warms_up or not rate or evidence.trial:
         return
-    if peak_rate(evidence) > 2 * evidence.learning_rate:  # The fit did not run at this rate.
+    if peak_rate(evidence) > 2 * rate:  # The fit did not run at this rate.
         return
     linear = _results.lags_linear_model(evidence)
     has_failed = evidence.steps >= _results.FEWEST_STEPS and _results.has_failed(evidence)
@@ -79,8 +71,8 @@ def too_slow(evidence: Evidence) -> Iterator[Finding]:
         result = "no better than a constant"
         result = f"far behind a linear one, which gets {linear.score}" if linear else result
         message = (
-            f"The rate, {evidence.learning_rate:.2g}, is too low for a fit of {evidence.steps:,} "
+            f"The rate, {rate:.2g}, is too low for a fit of {evidence.steps:,} "
             f"steps, in which the kernels change by about {moved:.1e} of their size. The model is "
             f"{result}."
         )
-        yield rate_finding("warning", message, f"Raise it, or train for longer. {TRY_RATES}")
+        yield rate_finding("warning", message, RAISE_OR_WAIT)
