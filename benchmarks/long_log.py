@@ -21,8 +21,8 @@ class KeepResult(gradcb.GradientCallback):
         self.result = result
 
 
-def write(folder, steps):
-    model = keras.Sequential([keras.Input([1]), *(keras.layers.Dense(1) for _ in range(10))])
+def write(folder, steps, layers=10):
+    model = keras.Sequential([keras.Input([1]), *(keras.layers.Dense(1) for _ in range(layers))])
     model.compile("adam")
     board, first = gradcb.GradientTensorBoard(folder, histogram_freq=0), KeepResult()
     random = np.random.default_rng(0)

@@ -49,15 +49,15 @@ def short_fits():
     print(f"Short fits: median {statistics.median(ratios):.2f}, most {max(ratios):.2f}")
 
 
-def trial_steps(model, *data):
+def trial_steps(model, *data, steps=TRIAL_STEPS, **arguments):
     """All steps over `trial_steps`, with those that only measure a loss or try a fix."""
     with (
         patch.object(TrialRun, "step", autospec=True, side_effect=TrialRun.step) as step,
         patch.object(Progress, "add", autospec=True) as add,
     ):
-        diagnosis = gradcb.diagnose(model, *data, trial_steps=TRIAL_STEPS, verbose=0)
+        diagnosis = gradcb.diagnose(model, *data, trial_steps=steps, verbose=0, **arguments)
     searched = sum(len(run.losses) for run in diagnosis.trials)  # These are in both counts.
-    return (step.call_count + steps_in(add) - searched) / TRIAL_STEPS
+    return (step.call_count + steps_in(add) - searched) / steps
 
 
 def trials():
@@ -79,12 +79,15 @@ def resnet_18():
     return model, np.random.default_rng(0).random((32, 128, 128, 3), "float32")
 
 
-def distilbert():
+def distilbert(rows=32):
     import keras_hub
 
     backbone = keras_hub.models.DistilBertBackbone(30522, 6, 12, 768, 3072)
     model = keras_hub.models.DistilBertTextClassifier(backbone, num_classes=10)
-    tokens = np.random.default_rng(0).integers(30522, size=(32, 32), dtype="int32")
+    # Each of the ten classes has five words of its own.
+    tokens = (
+        np.random.default_rng(0).integers(5, size=(rows, 32)) * 10 + np.arange(rows)[:, None] % 10
+    )
     return model, {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}
 
 
@@ -98,9 +101,19 @@ def large_models():
         print(f"diagnose, {make.__name__}: {ours / plain:.2f} ({ours:.1f} s over {plain:.1f})")
 
 
+def large_trial():
+    """A trial of 20 steps on DistilBERT, beside a plain fit of as many, with its compilation."""
+    (model, x), y = distilbert(rows=320), np.arange(320) % 10
+    start = time.perf_counter()
+    steps = trial_steps(model, x, y, steps=20, batch_size=16)
+    ours = time.perf_counter() - start
+    plain = seconds(model.fit, x, y, batch_size=16, verbose=0)
+    print(f"Trial, distilbert: {steps:.1f} times the steps, {ours / plain:.1f} times {plain:.0f} s")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     print(f"{keras.backend.backend()}, Keras {keras.version()}")
-    cases = {case.__name__: case for case in (short_fits, trials, large_models)}
+    cases = {case.__name__: case for case in (short_fits, trials, large_models, large_trial)}
     for name in sys.argv[1:] or cases:
         cases[name]()

@@ -6,6 +6,7 @@ from typing import Any
 from keras_gradcb._analysis.progress import Progress
 from keras_gradcb._diagnosis.checks import learning_rate, no_signal
 from keras_gradcb._diagnosis.evidence import Evidence, at_scheduled_rate
+from keras_gradcb._diagnosis.ranking import is_from
 from keras_gradcb._diagnosis.records import Finding
 from keras_gradcb._diagnosis.repair.program import lead_of, sparing, why_not_copied
 from keras_gradcb._diagnosis.repair.search import Search
@@ -24,7 +25,7 @@ def with_tried_fix(
     with at_scheduled_rate(evidence):
         lead = lead_of(evidence, finding)
         # A rate from the search has been tried, and is the one that `repair` takes.
-        if any(other.message == finding.message for other in learning_rate.in_trial(evidence)):
+        if is_from(learning_rate.in_trial, evidence, finding):
             return finding
     if not any(fix.affects_training and not fix.by_hand for fix in lead.fixes):
         return finding

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from custom_steps import Applies, TwoPlayers
+from custom_steps import Applies, Custom, TwoPlayers, apply, gradients_of
 from diagnosis_helpers import BINARY, IDS, ONE_HOT, SPARSE, TAGS, VALUES, X, build, mlp, quick
 from helpers import data, dense_model, fit, on_one_backend
 from keras import layers
@@ -110,3 +110,21 @@ def test_a_step_with_several_optimizers_gets_no_scores(step, is_scored):
     diagnosis = gradcb.diagnose(model, x, y)
     assert bool(diagnosis.scores) == is_scored
     assert ("no output could be scored" in diagnosis.scope) != is_scored
+
+
+def test_a_step_that_gives_its_loss_a_part_of_the_targets_is_scored_on_its_batch():
+    class FirstColumn(Custom):
+        def step(self, x, y):
+            error, weights = keras.losses.MeanSquaredError(), self.trainable_weights
+            loss, gradients = gradients_of(lambda: error(y[:, :1], self(x)), weights)
+            apply(self.optimizer, gradients, weights)
+            return {"loss": loss}
+
+    inputs, y = keras.Input([6]), np.hstack([VALUES, -VALUES])
+    model = FirstColumn(inputs, layers.Dense(1)(inputs))
+    model.compile("sgd", "mse")
+    model.fit(X[:64], y[:64], verbose=0)
+    diagnosis = gradcb.diagnose(model, X[:64], y[:64])
+    expected = metrics.r2_score(VALUES[:64], model.predict(X[:64], verbose=0))
+    assert diagnosis.scores[0].value == pytest.approx(expected, abs=1e-4)
+    assert "other targets than `train_step`" in diagnosis.scope

@@ -60,7 +60,10 @@ def test_other_rates_wait_for_the_data_to_be_scaled_unless_the_rate_is_extreme(r
     assert (len(diagnosis.trials) > 1) == tries_others
     assert ("the data must be scaled first" in diagnosis.scope) != tries_others
     if not tries_others:  # The fix was tried in their place.
-        assert (diagnosis.findings[0].kind, diagnosis.findings[0].severity) == ("unscaled", "problem")
+        assert (diagnosis.findings[0].kind, diagnosis.findings[0].severity) == (
+            "unscaled",
+            "problem",
+        )
 
 
 @on_one_backend
