@@ -16,7 +16,8 @@ from workloads import WORKLOADS, three_callbacks
 
 _INTERVAL, _ROUNDS = 0.002, 3
 KERAS, OTHER = "Keras: the step and the data", "Joining `fit`, and patches"
-# By the name of a function, or by a part of a file's path.
+# By the name of one of our functions, or by a part of a file's path. On JAX, `call` starts the
+# compiled step, which also measures and decides, and `unpack` waits for it.
 PARTS = {
     KERAS: ["keras/src/", "torch/_dynamo/", "call", "unpack"],
     "Measuring and deciding": ["examine", "conclude"],
@@ -43,8 +44,9 @@ def profile(fit):
     def sample(_, frame):
         part, is_ours = None, False
         while frame and not part:
-            is_ours |= "keras_gradcb" in frame.f_code.co_filename
-            part, frame = part_of(frame.f_code), frame.f_back
+            part = part_of(frame.f_code)
+            is_ours |= not part and "keras_gradcb" in frame.f_code.co_filename
+            frame = frame.f_back
         part = OTHER if is_ours and part in (KERAS, None) else part or KERAS
         spent[part] += time.perf_counter() - last[0]
         last[0] = time.perf_counter()
