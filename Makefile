@@ -72,6 +72,11 @@ bench: .venv/ready
 		KERAS_BACKEND=$$backend .venv/bin/python -m benchmarks.waits; \
 	done
 	KERAS_BACKEND=torch .venv/bin/python benchmarks/speed.py --jit-compile --only-ours tiny mlp
+	KERAS_BACKEND=torch .venv/bin/python benchmarks/step_profile.py --jit-compile
+	set -e; for backend in jax torch; do for options in tiny "mlp --histograms --steps 60"; do \
+		KERAS_BACKEND=$$backend .venv/bin/python benchmarks/step_profile.py $$options; \
+	done; done
+	KERAS_BACKEND=torch .venv/bin/python benchmarks/growth.py
 	KERAS_BACKEND=jax .venv/bin/python benchmarks/slow_data.py
 	.venv/bin/python benchmarks/long_log.py
 	KERAS_BACKEND=jax .venv/bin/python benchmarks/recovery.py

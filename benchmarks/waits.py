@@ -16,6 +16,7 @@ import numpy as np
 import keras_gradcb as gradcb
 from keras_gradcb._analysis.progress import Progress
 from keras_gradcb._analysis.trial import TrialRun
+from keras_gradcb._diagnosis.in_fit import FitDiagnoser
 
 from .diagnosis.pairs import PAIRS
 from .diagnosis.whole_runs import programs
@@ -38,15 +39,24 @@ def short_fits():
         callbacks = [*arguments.get("callbacks", []), *callbacks]
         return seconds(model.fit, **arguments | {"callbacks": callbacks, "verbose": 0, **changes})
 
-    ratios = []
+    def timed(*arguments):
+        start = time.perf_counter()
+        result = diagnose(*arguments)
+        diagnosing[-1] += time.perf_counter() - start
+        return result
+
+    ratios, diagnosing, diagnose = [], [], FitDiagnoser.diagnose
     for name, run in programs("examples", ()):
         fit(run, [], epochs=1)
-        with tempfile.TemporaryDirectory() as folder:
+        diagnosing.append(0.0)
+        with tempfile.TemporaryDirectory() as folder, patch.object(FitDiagnoser, "diagnose", timed):
             quiet = gradcb.GradientRecovery(verbose=0), gradcb.GradientDiagnosis(verbose=0)
             plain, ours = fit(run, []), fit(run, [gradcb.GradientTensorBoard(folder), *quiet])
         ratios.append(ours / plain)
+        diagnosing[-1] /= plain
         print(f"  {name:30}{plain:6.1f} s{ratios[-1]:6.2f}", flush=True)
     print(f"Short fits: median {statistics.median(ratios):.2f}, most {max(ratios):.2f}")
+    print(f"The diagnoses in them: median {statistics.median(diagnosing):.2f} of a plain fit")
 
 
 def trial_steps(model, *data, steps=TRIAL_STEPS, **arguments):

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gradcb._analysis.saved_state import preserving, preserving_attributes
+from keras_gradcb._analysis.saved_state import preserving
 from keras_gradcb._backend import backend, backend_module
 from keras_gradcb._backend.protocol import Compiled
 from keras_gradcb._keras import optimizers, patches
@@ -101,8 +101,7 @@ class DryRun(contextlib.ExitStack):
             if not step.ops.writes_in_place:  # Otherwise the backend puts back what is written.
                 self._weights = [*state.weights, *state.optimizer_variables]
             variables = [*state.forward, *state.metrics, *state.seeds, *self._weights]
-            self.enter_context(preserving(variables))
-            self.enter_context(preserving_attributes(model))
+            self.enter_context(preserving(model, variables))
         if not model.trainable_weights:
             raise ValueError(f"`model` must have trainable weights. Received: model={model!r}")
         # A custom step may write weights itself, and the next batch must not see that.

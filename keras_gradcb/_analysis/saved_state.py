@@ -57,10 +57,11 @@ def assign(values: Iterable[tuple[keras.Variable, Any]]) -> None:
 
 
 @contextlib.contextmanager
-def preserving(variables: list[keras.Variable]) -> Iterator[None]:
-    """Puts back the variables and all random generators. Keras' global one may not exist yet."""
+def preserving(model: keras.Model, variables: list[keras.Variable]) -> Iterator[None]:
+    """Puts back these variables, the layers' plain attributes, and all random generators."""
     with backend().preserving(variables), preserving_generators(), contextlib.ExitStack() as stack:
-        if internals.global_seed_generator() is None:
+        stack.enter_context(_preserving_attributes(model))
+        if internals.global_seed_generator() is None:  # Keras makes it at its first use.
             stack.callback(_drop_global_generator, random.getstate())
         yield
 
@@ -72,7 +73,7 @@ def _drop_global_generator(python_state: Any) -> None:
 
 
 @contextlib.contextmanager
-def preserving_attributes(model: keras.Model) -> Iterator[None]:
+def _preserving_attributes(model: keras.Model) -> Iterator[None]:
     """Puts back the plain attributes of the user's own layers, such as a count of their calls.
 
     Tensors are among them, since one may be cached beside the size that it was made for.

@@ -12,7 +12,6 @@ from keras_gradcb._analysis.saved_state import (
     assign,
     on_device,
     preserving,
-    preserving_attributes,
     restoring,
 )
 from keras_gradcb._analysis.updates import first_state
@@ -33,8 +32,7 @@ class TrialRun:
         updaters = [optimizers.updater_of(model.optimizer, w) for w in model.trainable_weights]
         self._optimizers = list(dict.fromkeys([*optimizers.all_of(model), *updaters]))
         stack.enter_context(internals.preserving_names())
-        stack.enter_context(preserving(self._variables(model)))
-        stack.enter_context(preserving_attributes(model))
+        stack.enter_context(preserving(model, self._variables(model)))
         stack.enter_context(patches.intercept(ops.lenient_losses(any_range=True)))
         for optimizer in self._optimizers:
             stack.enter_context(optimizers.left_unbuilt(optimizer))

@@ -92,7 +92,7 @@ def _run_users_check(check: Check, evidence: Evidence) -> tuple[Finding, ...]:
     variables = ModelState(backend(), evidence.model).everything
     try:
         # It may call the model, which moves seeds and batch statistics.
-        with preserving(variables):
+        with preserving(evidence.model, variables):
             if backend().is_stateless:  # JAX's `predict` deletes the arrays that it is given.
                 assign((variable, backend().copy(variable)) for variable in variables)
             findings = _as_tuple(check(evidence))

@@ -97,6 +97,15 @@ def test_a_finding_needs_a_known_severity_and_text():
 def test_a_check_that_calls_the_model_does_not_change_a_fit():
     seen = []
 
+    class WarmsUp(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def call(self, x):
+            self.calls += 1
+            return x * (self.calls / 100)
+
     def meddles(evidence):
         evidence.model(evidence.x, training=True)
         evidence.model.predict(evidence.x, verbose=0)
@@ -106,7 +115,7 @@ def test_a_check_that_calls_the_model_does_not_change_a_fit():
 
     def trained(*callbacks):
         keras.utils.set_random_seed(0)
-        model = classifier(first=[layers.BatchNormalization(), layers.Dropout(0.5)])
+        model = classifier(first=[layers.BatchNormalization(), layers.Dropout(0.5), WarmsUp()])
         history = model.fit(X, IDS, 64, epochs=2, callbacks=list(callbacks), verbose=0).history
         return history["loss"], state(model)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_gradcb._analysis.data import as_tensors, widened
 from keras_gradcb._analysis.recording import quickest_mode
-from keras_gradcb._analysis.saved_state import preserving, preserving_attributes
+from keras_gradcb._analysis.saved_state import preserving
 from keras_gradcb._backend import backend, backend_module
 from keras_gradcb._diagnosis.evidence.answers import Answers, answers_of, joined, task_of
 from keras_gradcb._diagnosis.evidence.excerpt import Excerpt, count_rows, rows_of
@@ -91,8 +91,7 @@ class Forward:
     def leaving_no_trace(self, training: bool) -> Iterator[None]:
         state = ModelState(backend(), self._model)
         with (
-            preserving([*state.forward, *state.metrics, *state.seeds]),
-            preserving_attributes(self._model),
+            preserving(self._model, [*state.forward, *state.metrics, *state.seeds]),
             backend_module("dry_run").forward_only(self._model, training),
         ):
             yield

@@ -56,7 +56,7 @@ def seeded() -> Iterator[None]:
 def sparing(model: keras.Model) -> Iterator[None]:
     """A lambda or a loss may reach the user's own layers, even from a copy."""
     with restoring() as stack:
-        stack.enter_context(preserving(ModelState(backend(), model).everything))
+        stack.enter_context(preserving(model, ModelState(backend(), model).everything))
         yield
 
 
