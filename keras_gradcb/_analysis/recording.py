@@ -255,7 +255,9 @@ class Recorder:
             # Rematerialization would call the layers again in the backward pass.
             (keras.Layer, "rematerialized_call"): lambda _, layer, call, /, *a, **k: call,
         }
-        with self._probe.watch(), intercept(handlers), intercept_marks(self._on_mark):
+        # Otherwise a layer's own `jax.jit` would keep these taps, and the fit would run them too.
+        own_traces = self._taps.fresh_traces() if self._compiled else contextlib.nullcontext()
+        with own_traces, self._probe.watch(), intercept(handlers), intercept_marks(self._on_mark):
             yield
 
     def _on_mark(self, name: str, value: Any) -> Any:

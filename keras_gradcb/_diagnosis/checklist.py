@@ -8,6 +8,7 @@ from typing import Any
 from keras_gradcb._analysis.saved_state import assign, preserving
 from keras_gradcb._backend import backend
 from keras_gradcb._diagnosis import checks as built_in
+from keras_gradcb._diagnosis.checks.learning_rate.trials import run_trial
 from keras_gradcb._diagnosis.evidence import Evidence, weights_in_place
 from keras_gradcb._diagnosis.ranking import Ranking, one_per_path, serious
 from keras_gradcb._diagnosis.records import Check, Finding
@@ -61,6 +62,7 @@ class Checklist:
             ranking = ranking.compared_with(initial, has_learned)
         for check in self._built_in(built_in.CAUSES_IN_A_RUN):
             _add(ranking, check, evidence)
+        run_trial(ranking, evidence)  # In case the check that does so is ignored.
         own = [f for check in self._own for f in _run_users_check(check, evidence)]
         return ranking.in_order(KINDS, [f for f in own if f.kind not in self._ignored])
 

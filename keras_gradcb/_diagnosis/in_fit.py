@@ -13,6 +13,7 @@ from keras_gradcb._diagnosis.checklist import Checklist
 from keras_gradcb._diagnosis.evidence import Evidence, FitHistory, Sample, evidence_of
 from keras_gradcb._diagnosis.evidence.excerpt import Collector
 from keras_gradcb._diagnosis.evidence.fit import FitArguments
+from keras_gradcb._diagnosis.evidence.outputs import RANGES
 from keras_gradcb._diagnosis.evidence.sample import ArraySample
 from keras_gradcb._diagnosis.evidence.updates import rate_variable
 from keras_gradcb._diagnosis.ranking import Ranking, serious
@@ -132,6 +133,8 @@ class FitDiagnoser:
         fit, history = self._fit, copy.deepcopy(self.history)  # So that no check can change it.
         known: dict[str, Any] = {"fit": fit, "history": history}
         known["constants"] = self._constants
+        if history.is_over:
+            self._constants.pop(RANGES, None)
         known["is_settled"] = history.is_over or history.steps >= SETTLED_STEPS
         if self._initial:
             known.update(initial=self._initial, pretrained_layers=self._initial.pretrained_layers)

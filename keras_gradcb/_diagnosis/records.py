@@ -182,7 +182,8 @@ class TrialRecord:
 
     Attributes:
         learning_rate: Its rate. Under a schedule, the highest that it came to.
-        losses: Each step's loss. A run that diverges ends early.
+        losses: Each step's loss. A run that diverges ends early. At a higher rate than the model's,
+            a loss that stays twice as high as the first counts as diverged.
         fresh: Whether it started from freshly initialized weights, not from the model's.
         one_batch: Whether it repeated one batch, to see if the model can memorize.
         factor: Its rate over the model's own.

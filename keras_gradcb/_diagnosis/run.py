@@ -8,7 +8,7 @@ import keras
 from keras_gradcb._diagnosis.checklist import Checklist
 from keras_gradcb._diagnosis.evidence import Evidence, at_scheduled_rate
 from keras_gradcb._diagnosis.records import Check
-from keras_gradcb._diagnosis.repair.advice import with_tried_fix
+from keras_gradcb._diagnosis.repair.advice import can_try_fixes, with_tried_fix
 from keras_gradcb._diagnosis.report.result import UNTRAINED, Diagnosis
 from keras_gradcb._utils.names import count
 
@@ -65,9 +65,10 @@ def diagnose(
     checklist = Checklist(checks, ignore)
     fit_arguments.update(batch_size=batch_size, verbose=verbose)
     evidence = Evidence(model, x, y, trial_steps=trial_steps, **fit_arguments)
+    vars(evidence)["tries_fixes"] = can_try_fixes(evidence, trial_steps)
     with at_scheduled_rate(evidence):
         findings, trial = checklist.findings(evidence), evidence.trial
-    if trial_steps and findings and findings[0].severity != "note":
+    if evidence.tries_fixes and findings and findings[0].severity != "note":
         given = {"x": x, "y": y, **{k: v for k, v in fit_arguments.items() if k != "verbose"}}
         findings[0] = with_tried_fix(evidence, findings[0], given, trial_steps, verbose)
     scores, when = evidence.scores, "" if evidence.is_trained or evidence.has_learned else UNTRAINED

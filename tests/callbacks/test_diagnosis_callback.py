@@ -151,3 +151,44 @@ def test_further_diagnoses_of_a_fit_trace_nothing():
         return len(calls)
 
     assert calls_in(5) == calls_in(2)
+
+
+@only_on("jax", lacks="`jax.jit`")
+def test_a_layers_own_compiled_function_brings_no_tap_into_training(monkeypatch):
+    import jax
+
+    class Compiled(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = layers.Activation("tanh")
+            self.function = jax.jit(lambda x: self.inner(x))
+
+        def call(self, x):
+            return self.function(x)
+
+    sent, debug = [], jax.debug.callback
+    monkeypatch.setattr(jax.debug, "callback", lambda f, x: debug(lambda x: sent.append(f(x)), x))
+
+    def reports_in(steps):
+        sent.clear()
+        model, callback = build(layers.Dense(4), Compiled()), gradcb.GradientDiagnosis(verbose=0)
+        model.fit(np.tile(X, (steps, 1)), np.tile(Y, (steps, 1)), 64, callbacks=[callback])
+        return len(sent)
+
+    assert 0 < reports_in(1) == reports_in(5)
+
+
+@on_one_backend
+def test_the_last_diagnosis_sees_an_output_range_that_has_shrunk():
+    class Scale(layers.Layer):
+        def build(self, shape):
+            self.factor = self.add_weight((), "ones", trainable=False)
+
+        def call(self, x):
+            return x * self.factor
+
+    model = tasks.build(layers.Dense(1, "sigmoid"), scale := Scale(), shape=(4,))
+    shrink = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: scale.factor.assign(0.1))
+    callback = gradcb.GradientDiagnosis(verbose=0)
+    model.fit(X, Y / 4, epochs=2, callbacks=[shrink, callback], verbose=0)
+    assert callback.diagnosis.findings[0].kind == "loss_mismatch"

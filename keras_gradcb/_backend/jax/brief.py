@@ -1,6 +1,6 @@
 """Compiles functions that run only a few times, where XLA's optimizations cost more than they save.
 
-A diagnosis traces the same program again and again: after each epoch, and for each copy of a model.
+A diagnosis traces the same program again and again: in each fit, and for each copy of a model.
 So executables are shared by the text of their program, and their host callbacks are redirected.
 """
 

@@ -3,7 +3,7 @@
 | Evidence | Severity |
 | --- | --- |
 | On training rows, the gain over a constant is {GAP:.0%} lower in inference mode | Warning; a
-  problem if it is under half |
+  problem if it is under half of that in training mode |
 | The squared error is higher there by {ERROR_GAP:.0%} of a constant's, and new statistics fix
   that | Warning, unless the model is being fine-tuned |
 | Pretrained batch normalization is about to train on batches of {SMALL_BATCH} rows or fewer |

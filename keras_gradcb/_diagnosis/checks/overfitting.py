@@ -6,7 +6,7 @@
   while the training loss fell, and the rise is {NOTICEABLE:.0%} of the first validation loss |
   Warning, unless `EarlyStopping` restores the best weights |
 | The gain over a constant is above {FITTED:.0%} on training rows, and {NOTICEABLE:.0%} lower on
-  validation rows | Note; a warning if it is under half |
+  validation rows | Note; a warning if the second gain is under half of the first |
 | A dataset repeats one batch of up to {WHOLE_DATA} rows, and the model has memorized it | Warning |
 
 Fix: `EarlyStopping`, which restores the best weights.

@@ -1,10 +1,11 @@
 """The rows reach the model sorted by class, so it learns one part and forgets the others.
 
-Two rows of one batch differ in their class under {SORTED:.0%} as often as any two rows do. Or the
-first {ALL_ALIKE} rows or more of a long dataset all have one class. It is a warning, a problem if
-the trained model gains under {HARMED:.0%} over a constant, and a note if it has mastered its task
-anyway. Real-valued targets are left alone, as those of a time series are in order by design.
-So is a stateful model. Windows of a series whose classes recur over {RECURRING} times get a note.
+It is reported if two rows of one batch differ in class less than {SORTED:.0%} as often as two
+random rows do, or if the first {ALL_ALIKE} rows or more of a long dataset all have one class. It is
+a warning, a problem if the trained model gains under {HARMED:.0%} over a constant, and a note if it
+has mastered its task anyway. Real-valued targets are left alone, as those of a time series are in
+order by design. So is a stateful model. Windows of a series whose classes recur over {RECURRING}
+times get a note.
 
 Fix: shuffling, for arrays and `tf.data`.
 """

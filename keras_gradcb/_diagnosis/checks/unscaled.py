@@ -20,7 +20,8 @@ Inputs are judged where they reach the first trainable layer, so token ids, and 
   frozen | Those statistics are of the data that the base was trained on. Other pictures of the
   same scale can be a few times fainter |
 
-Targets that must stay positive are to be divided, and others standardized.
+Targets that must stay positive are to be divided, and others standardized. A warning becomes a
+problem if a trial learns nothing as it is, and does learn with the fix.
 
 Fixes: a `Rescaling` or `Normalization` behind the inputs, or a `Rescaling` after the output, so
 that the model keeps your units. Where the loss's size matters, as to SGD, it gets a weight. A

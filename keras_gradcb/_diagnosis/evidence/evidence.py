@@ -130,6 +130,7 @@ class Evidence:
     is_settled = True  # False early in a fit, when a bad result may yet pass.
     planned_rates: Sequence[float] = ()  # Those that a callback is going to set, by epoch.
     on_trial_step: Callable[[], None] | None = None  # For a progress bar of the caller's.
+    tries_fixes = False  # Whether the first finding's fixes will be tried on a copy.
     _trial_steps, _verbose = 0, 0
 
     def __init__(

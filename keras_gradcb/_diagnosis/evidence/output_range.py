@@ -74,12 +74,13 @@ def range_by_step(
     """Runs the step again, with extreme values in place of the last weighted layers' sums."""
     layers = [last.operation for last in node.last_weighted()]
     fewest = _ROWS if len(layers) == 1 else 4 * _ROWS
-    if layers and all(map(_activation, layers)) and node.record.output_shape[0] >= fewest:
+    rows = (*node.record.output_shape, 0)[0]  # An output of integers has no recorded shape.
+    if layers and all(map(_activation, layers)) and rows >= fewest:
         with contextlib.suppress(Exception):  # The user's code may refuse such values.
             outputs = (
                 Recorder(model, _ExtremeProbe(layers)).record(batch).losses[loss_index].outputs
             )
-            if outputs is not None and len(outputs) == node.record.output_shape[0]:
+            if outputs is not None and len(outputs) == rows:
                 return _range_of(outputs.reshape(len(outputs), -1) if outputs.ndim < 2 else outputs)
     return None
 

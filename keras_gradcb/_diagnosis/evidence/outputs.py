@@ -13,6 +13,7 @@ from keras_gradcb._diagnosis.evidence import loss_form, output_range
 from keras_gradcb._diagnosis.evidence.graph import Node
 from keras_gradcb._diagnosis.evidence.layers import RecordedStep
 
+RANGES = "output ranges"  # Their key in `Evidence.constants`.
 LEARNED = 0.7  # An output has learned once its squared error is under this share of a constant's.
 _ONE_HOT = 0.9  # The share of rows that must have a single 1. The others may have no class.
 
@@ -147,12 +148,13 @@ class ModelOutput:
 
 
 def _measured_range(step: RecordedStep, output: ModelOutput) -> output_range.OutputRange | None:
-    """Training seldom changes it, so a fit measures it again only once an output lies outside."""
+    """Training seldom changes it, so a fit keeps it until an output lies outside, or its end."""
     index = step.recording.losses.index(output.call)
-    found = step.constants.get(key := f"range {index} {output.node.path}")
+    known = step.constants.setdefault(RANGES, {})
+    found = known.get(key := (index, output.node.path))
     if not (found and found.covers(output.y_pred)):
         found = output_range.range_by_step(step.model, step.batch, output.node, index)
-    step.constants[key] = found
+    known[key] = found
     return found if found and found.covers(output.y_pred) else None
 
 

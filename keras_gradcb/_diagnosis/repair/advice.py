@@ -13,15 +13,17 @@ from keras_gradcb._diagnosis.repair.search import Search
 from keras_gradcb._utils.names import described
 
 
+def can_try_fixes(evidence: Evidence, steps: int) -> bool:
+    fit = evidence.fit
+    if steps < no_signal.FEWEST_STEPS or not fit:
+        return False
+    is_one_shot = any(each.is_one_shot for each in (fit.training, fit.validation) if each)
+    return not (is_one_shot or why_not_copied(evidence.model))
+
+
 def with_tried_fix(
     evidence: Evidence, finding: Finding, arguments: dict, steps: int, verbose: Any
 ) -> Finding:
-    fit = evidence.fit
-    is_one_shot = not fit or any(
-        each.is_one_shot for each in (fit.training, fit.validation) if each
-    )
-    if steps < no_signal.FEWEST_STEPS or is_one_shot or why_not_copied(evidence.model):
-        return finding
     with at_scheduled_rate(evidence):
         lead = lead_of(evidence, finding)
         # A rate from the search has been tried, and is the one that `repair` takes.

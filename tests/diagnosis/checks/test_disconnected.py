@@ -40,3 +40,11 @@ def test_an_averaged_copy_is_not_a_forgotten_layer():
     model = Sides(stack(), lambda x: None)
     model.average = keras.models.clone_model(model.net)
     assert not gradcb.diagnose(model, X, Y).findings
+
+
+@on_one_backend
+def test_an_output_of_integers():
+    to_class = layers.Lambda(lambda x: keras.ops.argmax(x, axis=-1, keepdims=True))
+    model = keras.Sequential([keras.Input(X.shape[1:]), layers.Dense(4), to_class])
+    model.compile("sgd", "mse")
+    assert gradcb.diagnose(model, X, Y[:, :1]).findings[0].kind == "disconnected"

@@ -67,6 +67,20 @@ def test_other_rates_wait_for_the_data_to_be_scaled_unless_the_rate_is_extreme(r
 
 
 @on_one_backend
+def test_a_warning_about_the_data_gets_other_rates_if_its_fix_cannot_be_tried():
+    keras.utils.set_random_seed(0)
+    diagnosis = gradcb.diagnose(mlp(1), X, 1e5 * VALUES + 3e5, trial_steps=20, verbose=0)
+    assert diagnosis.findings[0].kind == "unscaled" and len(diagnosis.trials) > 1
+
+
+@on_one_backend
+def test_a_wrong_loss_shortens_the_trial_also_if_the_rate_is_ignored():
+    model = mlp(1, "softmax", loss="binary_crossentropy")
+    diagnosis = gradcb.diagnose(model, X, VALUES > 0, trial_steps=10, ignore="learning_rate")
+    assert len(diagnosis.trials) == 1
+
+
+@on_one_backend
 def test_no_other_rate_is_tried_for_layers_that_cannot_learn():
     hidden = [layers.Dense(8, "relu", kernel_initializer="zeros") for _ in range(2)]
     diagnosis = gradcb.diagnose(build(*hidden, layers.Dense(1)), X, VALUES, trial_steps=20)

@@ -36,7 +36,8 @@ one that trains the most parameters is judged, and a trial scales all rates toge
 | In a trial, a higher rate ends with a loss that is {trials.MUCH_LOWER} times lower, and fell three
   times as far | Warning from {trials.FAR_LOWER} times, or if the model's would need over
   {trials.SLOWISH:,} steps. Otherwise, or if the fit has those steps, a note |
-| It ends {trials.FAR_LOWER} times lower, by {trials.WIDE_GAP:.0%} of the first loss | Note |
+| In a trial, a higher rate ends {trials.FAR_LOWER} times lower, by {trials.WIDE_GAP:.0%} of the
+  first loss, but the loss fell over a third as far at the model's rate | Note |
 
 Another rate must lower the loss by {trials.WORTHWHILE:.0%} more to count. None is advised that
 would itself be reported: a task that Adam learns only at a rate over {trials.ABSURD_RATE} is

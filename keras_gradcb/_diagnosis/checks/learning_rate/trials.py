@@ -1,6 +1,5 @@
 """What a trial's runs at other rates show."""
 
-import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -26,22 +25,28 @@ FAR_LOWER = 6  # A ratio of two last losses.
 WORTHWHILE, MUCH_LOWER, ABSURD_RATE = 0.1, 4, 0.2
 
 
-def _why_one_rate(ranking: Ranking, evidence: Evidence, own: TrialRecord) -> str:
+def run_trial(ranking: Ranking, evidence: Evidence) -> Trial | None:
     """Other rates are not worth their time where `weigh` would blame another fault anyway."""
     if ranking.has_problem("loss_mismatch"):
-        return "the loss must be fixed first"
-    if own.has_learned:
-        return ""
+        return evidence.shortened_trial(lambda _: "the loss must be fixed first")
+    # A warning needs other rates to confirm it, unless its fix is going to be tried.
+    is_warned = any(cause.kind == "unscaled" for cause in serious(ranking.causes))
+    is_unscaled = ranking.has_problem("unscaled") or (is_warned and evidence.tries_fixes)
+    why = ""
     if ranking.has_problem_besides("learning_rate", "unscaled"):
-        return "another problem must be fixed first"
-    is_unscaled = any(cause.kind == "unscaled" for cause in serious(ranking.causes))
-    is_usual = is_unscaled and EXTREMELY_LOW <= plain_step(evidence) <= EXTREMELY_HIGH
-    return "the data must be scaled first" if is_usual else ""
+        why = "another problem must be fixed first"
+    elif (
+        is_unscaled
+        and evidence.updates.optimizer
+        and EXTREMELY_LOW <= plain_step(evidence) <= EXTREMELY_HIGH
+    ):
+        why = "the data must be scaled first"
+    return evidence.shortened_trial(lambda own: "" if own.has_learned else why)
 
 
 def _weigh_trial(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
     """A model that learns as it is outranks a guess about its rate or its data, but not damage."""
-    trial = evidence.shortened_trial(functools.partial(_why_one_rate, ranking, evidence))
+    trial = run_trial(ranking, evidence)
     if not (trial and trial.search):
         return
     runs = _runs_to_judge(evidence, trial)
