@@ -393,13 +393,16 @@ class Evidence:
     def trial(self) -> Trial | None:
         return self._run_trial(lambda _: "")
 
-    def shortened_trial(self, why_one_rate: WhyOneRate) -> Trial | None:
-        """The `trial`. If it has yet to run, it may end after the model's own rate."""
-        if "trial" not in vars(self):
-            vars(self)["trial"] = self._run_trial(why_one_rate)
+    def shortened_trial(self, why_one_rate: WhyOneRate, begins_lower: bool = False) -> Trial | None:
+        """Runs the `trial`, which may end after the model's own rate."""
+        vars(self)["trial"] = self._run_trial(why_one_rate, begins_lower)
         return self.trial
 
-    def _run_trial(self, why_one_rate: WhyOneRate) -> Trial | None:
+    @property
+    def is_trial_pending(self) -> bool:
+        return bool(self._trial_steps) and "trial" not in vars(self)
+
+    def _run_trial(self, why_one_rate: WhyOneRate, begins_lower: bool = False) -> Trial | None:
         if not self._trial_steps:
             return None
         if self.has_bad_data or self.step.has_invalid_labels:
@@ -419,6 +422,7 @@ class Evidence:
                 progress = Progress(self._trial_steps, self._verbose, TYPICAL_RUNS)
                 on_step = self.on_trial_step or progress.add
                 trial = Trial(runner, self.updates.optimizer, batches, self._trial_steps, on_step)
+                trial.begins_lower = begins_lower
                 trial.run_own_rate(scorer.scores_anew, lambda own: rivals or why_one_rate(own))
                 if not trial.why_one_rate:
                     trial.run_other_rates(is_trained, lambda: self._fresh_weights)

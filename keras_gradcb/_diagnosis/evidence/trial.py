@@ -24,8 +24,8 @@ MEMORIZED = 0.25  # The score from which a run has fitted its own rows.
 CLEAR_SIGNAL = 3  # Standard deviations by which held-out targets must fit better than shuffled.
 # That test needs so many held-out rows, and so many of them outside the most common class.
 FEWEST_HELD_OUT, FEWEST_UNCOMMON = 64, 24
-# It takes so many batches with shuffled targets, or fewer once the signal is beyond doubt.
-_SHUFFLES, _FEWEST_SHUFFLES, _BEYOND_DOUBT = 24, 8, 15
+# It takes so many batches with shuffled targets, or fewer if they show no signal or a sure one.
+_SHUFFLES, _FEWEST_SHUFFLES, _NO_SIGNAL, _SURE_SIGNAL = 24, 8, 1, 15
 TYPICAL_RUNS = 3
 # A search of rates ends so many powers of ten from the model's own, or at this rate.
 _MOST_DECADES, _HIGHEST_RATE = 6, 10
@@ -57,6 +57,7 @@ class Trial:
         scores: The model's after the run at its own rate.
         signal: By how many standard deviations the held-out rows' own targets fit better than
             shuffled ones, in the best run.
+        begins_lower: Whether lower rates are tried first, as the model's is likely too high.
         why_one_rate: The end of a sentence on why no other rate is tried, if so.
     """
 
@@ -65,7 +66,7 @@ class Trial:
     ) -> None:
         self._run, self.steps, self._on_step = run, steps, on_step
         self.scores: tuple[Score, ...] = ()
-        self.why_one_rate = ""
+        self.why_one_rate, self.begins_lower = "", False
         self.runs: list[TrialRecord] = []
         self.present: list[TrialRecord] = []
         self.fresh: list[TrialRecord] = []
@@ -148,7 +149,7 @@ class Trial:
         is_stable = own.score > _HALFWAY and 0 <= left < _HALFWAY
         directions = [1] * (not (own.has_risen or is_quick)) + [-1] * (not is_stable)
         has_spiked = max(own.losses) > own.loss_before + abs(own.loss_before)
-        for direction in directions[::-1] if has_spiked else directions:
+        for direction in directions[::-1] if has_spiked or self.begins_lower else directions:
             self._search_direction(runs, direction, fresh)
             if any(run.has_learned and _gains(run, [own]) for run in runs):
                 break
@@ -245,7 +246,7 @@ class Trial:
             if np.size(chance) >= _FEWEST_SHUFFLES:
                 noise = math.sqrt(np.var(chance, axis=0, ddof=1).sum()) + 1e-5 * abs(own.sum())
                 signal = (np.mean(chance, axis=0) - own).sum() / noise if noise > 0 else 0.0
-                if signal > _BEYOND_DOUBT:
+                if not _NO_SIGNAL < signal < _SURE_SIGNAL:
                     break
         self.signal = max(self.signal, float(signal) if math.isfinite(signal) else 0.0)
 

@@ -27,6 +27,8 @@ WORTHWHILE, MUCH_LOWER, ABSURD_RATE = 0.1, 4, 0.2
 
 def run_trial(ranking: Ranking, evidence: Evidence) -> Trial | None:
     """Other rates are not worth their time where `weigh` would blame another fault anyway."""
+    if not evidence.is_trial_pending:
+        return evidence.trial
     if ranking.has_problem("loss_mismatch"):
         return evidence.shortened_trial(lambda _: "the loss must be fixed first")
     # A warning needs other rates to confirm it, unless its fix is going to be tried.
@@ -41,7 +43,8 @@ def run_trial(ranking: Ranking, evidence: Evidence) -> Trial | None:
         and EXTREMELY_LOW <= plain_step(evidence) <= EXTREMELY_HIGH
     ):
         why = "the data must be scaled first"
-    return evidence.shortened_trial(lambda own: "" if own.has_learned else why)
+    step, safe = pretrained_step(evidence)
+    return evidence.shortened_trial(lambda own: "" if own.has_learned else why, step > safe)
 
 
 def _weigh_trial(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
