@@ -132,6 +132,15 @@ def test_batch_normalization_that_is_unfrozen_on_small_batches():
 
 
 @on_one_backend
+@pytest.mark.parametrize("is_frozen, second_factor", [(False, 0.1), (True, 10)])
+def test_a_trial_begins_below_a_rate_that_endangers_pretrained_weights(is_frozen, second_factor):
+    keras.utils.set_random_seed(0)
+    model = on_top(pretrained(trainable=not is_frozen), optimizers.Adam(0.1))
+    shuffled = np.random.default_rng(0).permutation(IDS)  # So that the first run decides nothing.
+    assert gradcb.diagnose(model, X, shuffled, trial_steps=10).trials[1].factor == second_factor
+
+
+@on_one_backend
 def test_a_pretrained_transformer_bears_a_lower_rate_than_a_new_one():
     tokens = keras.Input([2, 512])
     attended = layers.MultiHeadAttention(4, 128)(tokens, tokens)
