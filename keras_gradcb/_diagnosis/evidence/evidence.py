@@ -393,11 +393,6 @@ class Evidence:
     def trial(self) -> Trial | None:
         return self._run_trial(lambda _: "")
 
-    def shortened_trial(self, why_one_rate: WhyOneRate, begins_lower: bool = False) -> Trial | None:
-        """Runs the `trial`, which may end after the model's own rate."""
-        vars(self)["trial"] = self._run_trial(why_one_rate, begins_lower)
-        return self.trial
-
     @property
     def is_trial_pending(self) -> bool:
         return bool(self._trial_steps) and "trial" not in vars(self)
@@ -443,6 +438,14 @@ def at_scheduled_rate(evidence: Evidence) -> Iterator[None]:
         )
     with holding([(rate, np.float32(rates[0]))] if rates else []):
         yield
+
+
+def shortened_trial(
+    evidence: Evidence, why_one_rate: WhyOneRate, begins_lower: bool = False
+) -> Trial | None:
+    """Runs the evidence's `trial`, which may end after the model's own rate."""
+    vars(evidence)["trial"] = evidence._run_trial(why_one_rate, begins_lower)
+    return evidence.trial
 
 
 def evidence_of(model: keras.Model, sample: Sample, **known: Any) -> Evidence:

@@ -15,6 +15,7 @@ from keras_gradcb._diagnosis.checks.learning_rate.steps import (
     weigh,
 )
 from keras_gradcb._diagnosis.evidence import Evidence, Trial, safest
+from keras_gradcb._diagnosis.evidence.evidence import shortened_trial
 from keras_gradcb._diagnosis.evidence.trial import WIDE_GAP
 from keras_gradcb._diagnosis.ranking import Ranking, placed_by, serious
 from keras_gradcb._diagnosis.records import Finding, TrialRecord
@@ -30,7 +31,7 @@ def run_trial(ranking: Ranking, evidence: Evidence) -> Trial | None:
     if not evidence.is_trial_pending:
         return evidence.trial
     if ranking.has_problem("loss_mismatch"):
-        return evidence.shortened_trial(lambda _: "the loss must be fixed first")
+        return shortened_trial(evidence, lambda _: "the loss must be fixed first")
     # A warning needs other rates to confirm it, unless its fix is going to be tried.
     is_warned = any(cause.kind == "unscaled" for cause in serious(ranking.causes))
     is_unscaled = ranking.has_problem("unscaled") or (is_warned and evidence.tries_fixes)
@@ -44,7 +45,7 @@ def run_trial(ranking: Ranking, evidence: Evidence) -> Trial | None:
     ):
         why = "the data must be scaled first"
     step, safe = pretrained_step(evidence)
-    return evidence.shortened_trial(lambda own: "" if own.has_learned else why, step > safe)
+    return shortened_trial(evidence, lambda own: "" if own.has_learned else why, step > safe)
 
 
 def _weigh_trial(ranking: Ranking, evidence: Evidence, found: Iterable[Finding]) -> None:
