@@ -131,7 +131,8 @@ class Evidence:
     planned_rates: Sequence[float] = ()  # Those that a callback is going to set, by epoch.
     on_trial_step: Callable[[], None] | None = None  # For a progress bar of the caller's.
     tries_fixes = False  # Whether the first finding's fixes will be tried on a copy.
-    _trial_steps, _verbose = 0, 0
+    _trial_steps, _verbose, _begins_lower = 0, 0, False
+    _why_one_rate: WhyOneRate = staticmethod(lambda _: "")
 
     def __init__(
         self,
@@ -389,15 +390,12 @@ class Evidence:
         }
         return evidence_of(self.model, self.sample, **same, **other)
 
-    @functools.cached_property
-    def trial(self) -> Trial | None:
-        return self._run_trial(lambda _: "")
-
     @property
     def is_trial_pending(self) -> bool:
         return bool(self._trial_steps) and "trial" not in vars(self)
 
-    def _run_trial(self, why_one_rate: WhyOneRate, begins_lower: bool = False) -> Trial | None:
+    @functools.cached_property
+    def trial(self) -> Trial | None:
         if not self._trial_steps:
             return None
         if self.has_bad_data or self.step.has_invalid_labels:
@@ -417,8 +415,10 @@ class Evidence:
                 progress = Progress(self._trial_steps, self._verbose, TYPICAL_RUNS)
                 on_step = self.on_trial_step or progress.add
                 trial = Trial(runner, self.updates.optimizer, batches, self._trial_steps, on_step)
-                trial.begins_lower = begins_lower
-                trial.run_own_rate(scorer.scores_anew, lambda own: rivals or why_one_rate(own))
+                trial.begins_lower = self._begins_lower
+                trial.run_own_rate(
+                    scorer.scores_anew, lambda own: rivals or self._why_one_rate(own)
+                )
                 if not trial.why_one_rate:
                     trial.run_other_rates(is_trained, lambda: self._fresh_weights)
                 progress.finish()
@@ -444,7 +444,7 @@ def shortened_trial(
     evidence: Evidence, why_one_rate: WhyOneRate, begins_lower: bool = False
 ) -> Trial | None:
     """Runs the evidence's `trial`, which may end after the model's own rate."""
-    vars(evidence)["trial"] = evidence._run_trial(why_one_rate, begins_lower)
+    vars(evidence).update(_why_one_rate=why_one_rate, _begins_lower=begins_lower)
     return evidence.trial
 
 
