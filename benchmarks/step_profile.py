@@ -45,7 +45,9 @@ def profile(fit):
         part, is_ours = None, False
         while frame and not part:
             part = part_of(frame.f_code)
-            is_ours |= not part and "keras_gradcb" in frame.f_code.co_filename
+            in_package = "keras_gradcb" in frame.f_code.co_filename
+            # Our code that Keras has called is ours, unless it belongs to a part by its name.
+            is_ours = is_ours and not in_package if part else is_ours or in_package
             frame = frame.f_back
         part = OTHER if is_ours and part in (KERAS, None) else part or KERAS
         spent[part] += time.perf_counter() - last[0]
