@@ -231,7 +231,7 @@ class Recorder:
         return recording
 
     def _around_run(self) -> contextlib.AbstractContextManager:
-        """A dry run also repeats the step while its loss scale overflows."""
+        """Clears the last run's values, also between the repeats after a loss scale's overflow."""
         self.recording.clear()
         return self._taps.session()
 

@@ -117,7 +117,7 @@ class Forward:
             other = dataclasses.replace(
                 output, call=call, y_true=y_true[:rows], y_pred=y_pred[:rows]
             )
-            if task_of(output) and other.aligned[0].shape[-1] != output.aligned[0].shape[-1]:
+            if other.aligned[0].shape[-1] != output.aligned[0].shape[-1] and task_of(output):
                 raise ValueError("`compute_loss` gives the loss other targets than `train_step`")
             found.append(other)
         return found

@@ -26,7 +26,7 @@ CLEAR_SIGNAL = 3  # Standard deviations by which held-out targets must fit bette
 FEWEST_HELD_OUT, FEWEST_UNCOMMON = 64, 24
 # It takes so many batches with shuffled targets, or fewer if they show no signal or a sure one.
 _SHUFFLES, _FEWEST_SHUFFLES, _NO_SIGNAL, _SURE_SIGNAL = 24, 8, 1, 15
-TYPICAL_RUNS = 3
+TYPICAL_RUNS = 3  # The progress bar expects so many.
 # A search of rates ends so many powers of ten from the model's own, or at this rate.
 _MOST_DECADES, _HIGHEST_RATE = 6, 10
 # As shares of the loss: a rate is better, a loss has not moved, and a loss has clearly fallen.
@@ -162,7 +162,7 @@ class Trial:
             gains, is_solved = _gains(last, runs), any(run.has_learned for run in runs)
             runs.append(last)
             is_flat = _trend(last, _FLAT) == "flat" or not math.isfinite(last.loss_before)
-            # Below a rate that only slows the fall down, there is none that learns.
+            # If a lower rate only slows the fall, still lower ones are unlikely to learn.
             is_slower = 0 < last.fall < previous.fall / 2
             is_bottom = is_flat or (is_slower and last.score < max(previous.score, _NO_SCORE))
             is_top = last.has_risen or last.learning_rate >= _HIGHEST_RATE

@@ -24,6 +24,8 @@ from keras_gradcb._keras.copying import copy_model
 from keras_gradcb._utils import arguments
 from keras_gradcb._utils.names import count, described
 
+_TYPICAL_RUNS = 6  # The progress bar expects so many.
+
 
 def repair(
     model: keras.Model,
@@ -75,7 +77,7 @@ def repair(
         readable, handed_back = without_generators(given, batches_for(trial_steps) + 1)
         with seeded():
             evidence = Program(model, readable).evidence_of(model)
-        progress = Progress(trial_steps, verbose, runs=6)
+        progress = Progress(trial_steps, verbose, _TYPICAL_RUNS)
         search = Search(evidence, readable, trial_steps, progress.add)
         steps = search.improve()
         last = steps[-1].state if steps else search.first

@@ -27,7 +27,7 @@ WORTHWHILE, MUCH_LOWER, ABSURD_RATE = 0.1, 4, 0.2
 
 
 def run_trial(ranking: Ranking, evidence: Evidence) -> Trial | None:
-    """Other rates are not worth their time where `weigh` would blame another fault anyway."""
+    """Runs the trial once. It skips other rates if another fault would be blamed anyway."""
     if not evidence.is_trial_pending:
         return evidence.trial
     if ranking.has_problem("loss_mismatch"):
